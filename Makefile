@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/escape_a_saddle.py
+
+test: .venv/test.installed
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/lint.installed .venv/plots.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One suite alone: make bench SUITES=fit
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks $(SUITES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

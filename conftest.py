@@ -1,0 +1,34 @@
+"""Settings shared by the tests and by the examples in docstrings."""
+
+import jax
+import jax.numpy as jnp
+import matplotlib
+import optax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxopt_notes as jn
+
+jax.config.update("jax_num_cpu_devices", 2)
+matplotlib.use("Agg")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _names_in_docstrings(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, jn=jn)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,36 @@
+"""Optimizers. Each is a recipe of pieces: no ``init`` or ``update`` is written here."""
+
+from jaxopt_notes.optimizers import like_torch
+from jaxopt_notes.optimizers.adam_family import (
+    adabelief,
+    adam,
+    adamax,
+    adamw,
+    amsgrad,
+    laprop,
+    lion,
+    nadam,
+    radam,
+    swats,
+    yogi,
+)
+from jaxopt_notes.optimizers.classic import adadelta, adagrad, rmsprop, sgd
+
+__all__ = [
+    "adabelief",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "amsgrad",
+    "laprop",
+    "like_torch",
+    "lion",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "sgd",
+    "swats",
+    "yogi",
+]

@@ -1,0 +1,79 @@
+"""Gradient transformations: the algebra, and the pieces that optimizers are made of."""
+
+from jaxopt_notes.transforms.adaptive import belief, nesterov, rectification, rms_scale, variance
+from jaxopt_notes.transforms.algebra import (
+    chain,
+    modulated,
+    parallel,
+    pointwise,
+    ratio,
+    recurrence,
+    timed,
+)
+from jaxopt_notes.transforms.moments import (
+    additive_mean_square,
+    bias_correction,
+    decaying_max,
+    heavy_ball,
+    mean_square,
+    momentum,
+    restore_units,
+    running_max,
+    sign_momentum,
+    sum_of_squares,
+)
+from jaxopt_notes.transforms.partitioning import frozen, partition
+from jaxopt_notes.transforms.proximal import proximal
+from jaxopt_notes.transforms.rules import apply_updates
+from jaxopt_notes.transforms.scaling import (
+    add_noise,
+    clip_by_global_norm,
+    identity,
+    learning_rate,
+    root,
+    scale,
+    weight_decay,
+)
+from jaxopt_notes.transforms.switching import current_learning_rate, switch, switch_when_settled
+from jaxopt_notes.transforms.value import Transformation, piece
+
+__all__ = [
+    "Transformation",
+    "add_noise",
+    "additive_mean_square",
+    "apply_updates",
+    "belief",
+    "bias_correction",
+    "chain",
+    "clip_by_global_norm",
+    "current_learning_rate",
+    "decaying_max",
+    "frozen",
+    "heavy_ball",
+    "identity",
+    "learning_rate",
+    "mean_square",
+    "modulated",
+    "momentum",
+    "nesterov",
+    "parallel",
+    "partition",
+    "piece",
+    "pointwise",
+    "proximal",
+    "ratio",
+    "rectification",
+    "recurrence",
+    "restore_units",
+    "rms_scale",
+    "root",
+    "running_max",
+    "scale",
+    "sign_momentum",
+    "sum_of_squares",
+    "switch",
+    "switch_when_settled",
+    "timed",
+    "variance",
+    "weight_decay",
+]

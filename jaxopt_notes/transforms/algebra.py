@@ -1,0 +1,230 @@
+"""The algebra: series, fork, and four ways to make a link."""
+
+import inspect
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _tree
+from jaxopt_notes._tree import Path, Tree, each, is_complex
+from jaxopt_notes.transforms.rules import Role, Rule, counted, role_of
+from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
+
+
+def _by_name(links: Sequence[Link], named: Mapping[str, Link]) -> dict[str, Rule]:
+    """The rules of all links in order. An unnamed link takes its constructor's name."""
+    found: dict[str, Link] = {}
+    for link in links:
+        stem = name = link.name if isinstance(link, Transformation) else "link"
+        copies = 1
+        while name in found or name in named:
+            copies += 1
+            name = f"{stem}_{copies}"
+        found[name] = link
+    return {name: rule_of(link) for name, link in {**found, **named}.items()}
+
+
+def _together(rules: Mapping[str, Rule], update: Callable[..., tuple[Tree, Any]]) -> Rule:
+    """A rule whose state is a dict of the states of ``rules``."""
+
+    def init(params: Tree) -> dict[str, Any]:
+        return {name: rule.init(params) for name, rule in rules.items()}
+
+    def checked_update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        if not isinstance(state, Mapping) or state.keys() != rules.keys():
+            raise ValueError(f"this is not the state of these links: expected keys {list(rules)}")
+        return update(updates, state, params, **extra)
+
+    return Rule(init, checked_update, role_of(rules.values()))
+
+
+def _check_order(rules: Mapping[str, Rule]) -> None:
+    stepping = None
+    for name, rule in rules.items():
+        if stepping and Role.LEARNING_RATE in rule.role:
+            raise ValueError(
+                f"'{stepping}' and '{name}' both apply a learning rate, so the sign would flip "
+                "twice and the step would go uphill; use scale() for a further factor"
+            )
+        if stepping and Role.WEIGHT_DECAY in rule.role:
+            raise ValueError(
+                f"the weight decay in '{name}' comes after the learning rate in '{stepping}', "
+                "so it would make the weights grow; put it before the learning rate"
+            )
+        if Role.LEARNING_RATE in rule.role:
+            stepping = name
+
+
+@piece
+def chain(*links: Link, **named: Link) -> Rule:
+    """Apply transformations one after another. Their names are the keys of the state.
+
+    Two learning rates, or weight decay after the learning rate, are an error.
+
+    >>> optimizer = jn.chain(smooth=jn.momentum(0.5), step=jn.learning_rate(0.1))
+    >>> updates, state = optimizer.update(4.0, optimizer.init(0.0))
+    >>> print(updates, state["smooth"])
+    -0.2 2.0
+    """
+    rules = _by_name(links, named)
+    _check_order(rules)
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        new = {}
+        for name, rule in rules.items():
+            updates, new[name] = rule.update(updates, state[name], params, **extra)
+        return updates, new
+
+    return _together(rules, update)
+
+
+def _takes_by_name(join: Callable[..., Any], names: Collection[str]) -> bool:
+    parameters = inspect.signature(join).parameters.values()
+    return set(names) <= {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
+
+
+@piece
+def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rule:
+    """Give one input to every branch, and join their outputs leaf by leaf.
+
+    ``join`` gets the outputs by name if its arguments have the branches' names, otherwise in order.
+
+    >>> blend = jn.parallel(jnp.add, fast=jn.momentum(0.5), slow=jn.momentum(0.75))
+    >>> print(blend.update(4.0, blend.init(0.0))[0])
+    3.0
+    """
+    rules = _by_name(branches, named)
+    if not rules:
+        raise ValueError("parallel needs at least one branch")
+    by_name = _takes_by_name(join, rules)
+
+    def joined(*outputs: Any) -> Any:
+        return join(**dict(zip(rules, outputs, strict=True))) if by_name else join(*outputs)
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        outputs, new = {}, {}
+        for name, rule in rules.items():
+            outputs[name], new[name] = rule.update(updates, state[name], params, **extra)
+        return each(joined, *outputs.values()), new
+
+    return _together(rules, update)
+
+
+@piece
+def ratio(numerator: Link, denominator: Link) -> Link:
+    """Divide what one transformation makes of the input by what another makes of it.
+
+    >>> sign = jn.ratio(jn.identity(), jn.pointwise(jnp.abs))
+    >>> print(sign.update(-3.0, sign.init(0.0))[0])
+    -1.0
+    """
+    return parallel(operator.truediv, numerator=numerator, denominator=denominator)
+
+
+@piece
+def pointwise(fn: Callable[[Any], Any]) -> Rule:
+    """Apply ``fn`` to every leaf. There is no state.
+
+    >>> print(jn.pointwise(jnp.sign).update(-3.0, ())[0])
+    -1.0
+    """
+    return Rule(lambda params: (), lambda updates, state, params, **_: (each(fn, updates), state))
+
+
+@jax.jit
+def _laid_out_like(param: jax.Array, memory: jax.Array) -> jax.Array:
+    """A copy of ``memory`` that depends on ``param``, and so inherits its sharding under jit."""
+    if memory.shape != param.shape:
+        return jnp.copy(memory)
+    return jnp.where(False, param.real.astype(memory.dtype), memory)
+
+
+@piece
+def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) -> Rule:
+    """Run ``memory, y = step(memory, x)`` on every leaf.
+
+    ``initial`` is a number that fills the memory, a pytree of such numbers, or a function from a
+    parameter to its memory. The memory keeps the shapes and dtypes that it starts with.
+
+    >>> running_sum = jn.recurrence(lambda total, g: (total + g, total + g), initial=10.0)
+    >>> print(running_sum.update(1.0, running_sum.init(0.0))[0])
+    11.0
+    """
+
+    def wide_step(memory: Any, x: jax.Array) -> tuple[Any, Any]:
+        return step(jax.tree.map(lambda m: _tree.widen(m) if _tree.is_float(m) else m, memory), x)
+
+    def start(param: jax.Array) -> Any:
+        if callable(initial):
+            memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), initial(param))
+        else:
+            memory = jax.tree.map(lambda x: jnp.full_like(param, x), initial)
+        return jax.tree.map(lambda x: _laid_out_like(param, x), memory)
+
+    def advance(step: Callable[..., Any], path: Path, x: Any, memory: Any) -> tuple[Any, Any]:
+        if x is None or memory is None:
+            return memory, None
+
+        def store(old: jax.Array, new: Any) -> jax.Array:
+            if jnp.shape(new) != old.shape or (is_complex(new) and not is_complex(old)):
+                raise ValueError(
+                    f"the gradient for leaf '{_tree.name_of(path)}' is {jax.typeof(x)}, which "
+                    f"would turn its state from {jax.typeof(old)} into {jax.typeof(new)}"
+                )
+            return _tree.cast(new, old.dtype)
+
+        try:
+            new, y = step(memory, x)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"while updating leaf '{_tree.name_of(path)}'")
+            raise
+        new = jax.tree.map(store, memory, new)
+        _tree.check_shape(path, "gradient", x, y)
+        return new, y
+
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        inputs, structure = jax.tree.flatten_with_path(updates, is_leaf=_tree.is_none)
+        memories = structure.flatten_up_to(state)
+        by_shape = jax.jit(wide_step, inline=True)  # traced for each shape, not for each leaf
+        pairs = [advance(by_shape, *leaf, m) for leaf, m in zip(inputs, memories, strict=True)]
+        return structure.unflatten(y for _, y in pairs), structure.unflatten(m for m, _ in pairs)
+
+    return Rule(lambda params: each(start, params), update)
+
+
+@piece
+def modulated(step: Callable[[Any], tuple[Any, Callable[[Any], Any]]], initial: Any = 0.0) -> Rule:
+    """Run ``memory, fn = step(memory)`` once for the whole tree, then apply ``fn`` to every leaf.
+
+    The memory is a float, or a pytree of floats, that all leaves share.
+
+    >>> fading = jn.modulated(lambda gain: (gain / 2, lambda g: gain * g), initial=8.0)
+    >>> print(*fading.update(1.0, fading.init(0.0)))
+    8.0 4.0
+    """
+
+    def init(params: Tree) -> Any:
+        return jax.tree.map(lambda x: jnp.array(x, float), initial)
+
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        memory, fn = step(state)
+        return each(fn, updates), jax.tree.map(_tree.in_precision_of, memory, state)
+
+    return Rule(init, update)
+
+
+@piece
+def timed(build: Callable[[jax.Array], Link]) -> Rule:
+    """At each step, use the transformation ``build(t)``, where t counts the steps before it.
+
+    The count starts at 0, as in optax's schedules, and stops at 2³¹ − 1 instead of wrapping.
+
+    >>> harmonic = jn.timed(lambda t: jn.scale(1 / (t + 1)))
+    >>> _, state = harmonic.update(1.0, harmonic.init(0.0))
+    >>> print(harmonic.update(1.0, state)[0])
+    0.5
+    """
+    return counted(lambda t: rule_of(build(t)))

@@ -1,0 +1,133 @@
+"""Pieces that remember past gradients: momentum, second moments and their bias."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes._tree import abs_square, in_precision_of, plus
+from jaxopt_notes.transforms.algebra import modulated, recurrence
+from jaxopt_notes.transforms.scaling import at_least_tiny, root_of, times
+from jaxopt_notes.transforms.settings import (
+    Decay,
+    DType,
+    Flag,
+    Fraction,
+    NonNegative,
+)
+from jaxopt_notes.transforms.value import Link, piece
+
+
+def _tracking(step: Callable[[Any, Any], Any], initial: Any) -> Link:
+    """A recurrence whose output is its memory."""
+    return recurrence(lambda memory, x: (new := step(memory, x), new), initial)
+
+
+def _zeros(dtype: Any) -> Callable[[jax.Array], jax.Array]:
+    return lambda param: jnp.zeros_like(param, dtype)
+
+
+def _real(value: Any) -> Callable[[jax.Array], jax.Array]:
+    """The start of a memory of magnitudes, which is real even for complex parameters."""
+    return lambda param: jnp.full_like(param.real, value)
+
+
+@piece
+def momentum(decay: Decay, dtype: DType = None) -> Link:
+    """The moving average m ← β·m + (1 − β)·g, stored in ``dtype`` if one is given."""
+    return _tracking(decay.average, _zeros(dtype))
+
+
+@piece
+def heavy_ball(
+    decay: Decay, nesterov: Flag = False, dampening: Fraction = 0.0, dtype: DType = None
+) -> Link:
+    """Polyak's momentum v ← β·v + (1 − dampening)·g.
+
+    The output is v, or with ``nesterov`` the look-ahead g + β·v (Sutskever et al., 2013).
+    """
+    keep, damped = decay.keep, times(1 - dampening)
+
+    def step(v: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        v = keep * v + damped(g)
+        return v, g + keep * v if nesterov else v
+
+    return recurrence(step, _zeros(dtype))
+
+
+@piece
+def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0.0) -> Link:
+    """The moving average v ← β·v + (1 − β)·|g|² + floor, starting from ``initial``."""
+
+    def step(v: jax.Array, g: jax.Array) -> jax.Array:
+        # With the floor added last, XLA computes v twice and keeps a copy of the old one.
+        return decay.keep * v + plus(decay.rest * abs_square(g), floor)
+
+    return _tracking(step, _real(initial))
+
+
+@piece
+def additive_mean_square(decay: Decay, initial: NonNegative = 0.0) -> Link:
+    """Yogi's second moment v ← v − (1 − β)·sign(v − |g|²)·|g|² (Zaheer et al., 2018)."""
+
+    def step(v: jax.Array, g: jax.Array) -> jax.Array:
+        square = abs_square(g)
+        return v - decay.rest * jnp.sign(v - square) * square
+
+    return _tracking(step, _real(initial))
+
+
+@piece
+def sum_of_squares(initial: NonNegative = 0.0) -> Link:
+    """The running sum s ← s + |g|²."""
+    return _tracking(lambda s, g: s + abs_square(g), _real(initial))
+
+
+@piece
+def running_max() -> Link:
+    """The largest input so far, for inputs that are not negative, such as a second moment."""
+    return _tracking(lambda largest, x: jnp.maximum(largest, x.real), _real(0))
+
+
+@piece
+def decaying_max(decay: Decay, eps: NonNegative = 0.0) -> Link:
+    """AdaMax's infinity norm u ← max(β·u, |g| + ε)."""
+
+    def step(u: jax.Array, g: jax.Array) -> jax.Array:
+        return jnp.maximum(decay.keep * u, abs(g) + at_least_tiny(eps, u, power=0.5))
+
+    return _tracking(step, _real(0))
+
+
+@piece
+def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
+    """Divide by 1 − βᵗ, undoing the zero start of a moving average with the same decay.
+
+    With ``after_root`` the input is the root of such an average, and the divisor is √(1 − βᵗ).
+    1 − βᵗ is found as that average of the constant 1, so it stays right when β is scheduled.
+    """
+
+    def step(weight: jax.Array) -> tuple[jax.Array, Any]:
+        weight = decay.average(weight, 1)
+        divisor = jnp.sqrt(weight) if after_root else weight
+        return weight, lambda x: x / in_precision_of(divisor, x)
+
+    return modulated(step)
+
+
+@piece
+def restore_units(decay: Decay, eps: NonNegative) -> Link:
+    """Adadelta's numerator: y = √(u + ε)·x, then u ← β·u + (1 − β)·|y|² (Zeiler, 2012)."""
+
+    def step(u: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        y = root_of(u, eps) * x
+        return decay.average(u, abs_square(y)), y
+
+    return recurrence(step, _real(0))
+
+
+@piece
+def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
+    """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g."""
+    return recurrence(lambda m, g: (b2.average(m, g), jnp.sign(b1.average(m, g))), _zeros(dtype))

@@ -1,0 +1,79 @@
+"""Any optimizer made to handle a penalty that has kinks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _tree
+from jaxopt_notes._tree import Tree, each
+from jaxopt_notes.transforms.rules import Rule
+from jaxopt_notes.transforms.value import Link, piece, rule_of
+
+
+@piece
+def proximal(optimizer: Link, penalty: Any) -> Rule:
+    """Make ``optimizer`` minimize loss + ``penalty``, given the gradient g of the loss alone.
+
+    A prox after each step is only right for plain SGD, because other optimizers rescale g but not
+    the penalty. So this keeps a subgradient s of the penalty and lets the optimizer work on g + s,
+    which is 0 exactly at a solution. For the optimizer's step u:
+
+        z = x + η·s + u,    x ← prox(z, η),    s ← (z − x) / η.
+
+    Every η > 0 has the same solutions for a convex penalty. The ratio of steps to gradients so far
+    makes this the proximal gradient method for SGD; √t times that, which is used here, also
+    averages the noise of mini-batches out of s, so that zeros stay zeros. For ``l0``, η decides
+    the threshold, and it is the plain ratio.
+
+    >>> optimizer = jn.proximal(jn.sgd(0.5), jn.regularizers.l1(1.0))
+    >>> x = jnp.array([0.25, 3.0])
+    >>> print(x + optimizer.update(jnp.zeros(2), optimizer.init(x), x)[0])
+    [0.  2.5]
+    """
+    if not hasattr(penalty, "prox"):
+        raise TypeError(
+            f"the penalty needs a prox, as those of jn.regularizers have, but is {penalty!r}; "
+            "add a smooth penalty to the loss instead"
+        )
+    inner, convex = rule_of(optimizer), getattr(penalty, "convex", True)
+
+    def init(params: Tree) -> dict[str, Any]:
+        slope = jax.grad(penalty)(params) if convex else each(jnp.zeros_like, params)
+        return {
+            "inner": inner.init(params),
+            "subgradient": each(jnp.conj, slope),
+            **{name: jnp.zeros(()) for name in ("count", "steps", "gradients")},
+        }
+
+    def update(grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        if params is None:
+            raise ValueError("a penalty needs the parameters: call update(grads, state, params)")
+        slope = state["subgradient"]
+        total = each(jnp.add, grads, slope)
+        step, inner_state = inner.update(total, state["inner"], params, **extra)
+
+        count = state["count"] + 1
+        steps = jnp.hypot(state["steps"], _tree.norm(step))
+        gradients = jnp.hypot(state["gradients"], _tree.norm(each(lambda _, g: g, step, total)))
+        eta = steps / _tree.nonzero(gradients) * (jnp.sqrt(count) if convex else 1)
+
+        def ahead(x: jax.Array, s: jax.Array, u: jax.Array) -> jax.Array:
+            return _tree.cast(x + (eta * s + u), x.dtype)
+
+        z = _tree.merge(each(ahead, params, slope, step), params)
+        moved = penalty.prox(z, eta)
+
+        def unless_still(u: jax.Array, new: jax.Array, old: Any) -> jax.Array:
+            return jnp.where(u.any(), _tree.cast(new, u.dtype), old)
+
+        new_slope = each(lambda z, x: (z - x) / _tree.nonzero(eta), z, moved)
+        return each(lambda u, new, x: unless_still(u, new - x, u), step, moved, params), {
+            "inner": inner_state,
+            "subgradient": _tree.merge(each(unless_still, step, new_slope, slope), slope),
+            "count": count,
+            "steps": steps,
+            "gradients": gradients,
+        }
+
+    return Rule(init, update, inner.role)

@@ -1,0 +1,123 @@
+"""Rules: the bare ``(init, update)`` pairs behind transformations, and the guard around them.
+
+A rule sees only trees of floats, float32 or wider, with ``None`` for each leaf that it must leave
+alone. A rule that returns ``None`` for a leaf freezes it: no later link can move it. Users' trees
+are brought into this form and back once, however deep the composition is.
+"""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_notes import _tree
+from jaxopt_notes._tree import Path, Tree, each
+
+
+class Role(enum.Flag):
+    """What a rule does that constrains its place in a chain."""
+
+    NONE = 0
+    LEARNING_RATE = enum.auto()
+    WEIGHT_DECAY = enum.auto()
+
+
+class Rule(NamedTuple):
+    init: Callable[[Tree], Any]
+    update: Callable[..., tuple[Tree, Any]]  # (updates, state, params, **extra)
+    role: Role = Role.NONE
+
+
+def role_of(rules: Iterable[Rule]) -> Role:
+    role = Role.NONE
+    for rule in rules:
+        role |= rule.role
+    return role
+
+
+def counted(build: Callable[[jax.Array], Rule]) -> Rule:
+    """The rule that ``build`` gives for the number of steps taken so far."""
+    first = build(jnp.zeros((), jnp.int32))
+
+    def init(params: Tree) -> dict[str, Any]:
+        return {"count": jnp.zeros((), jnp.int32), "inner": first.init(params)}
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        updates, inner = build(state["count"]).update(updates, state["inner"], params, **extra)
+        return updates, {"count": optax.safe_increment(state["count"]), "inner": inner}
+
+    return Rule(init, update, first.role)
+
+
+def adopted(foreign: Any) -> Rule:
+    """The rule of an optax transformation. It sees zeros for frozen leaves, which stay frozen."""
+    if isinstance(foreign, optax.MultiSteps):
+        foreign = optax.GradientTransformationExtraArgs(foreign.init, foreign.update)
+    if not (hasattr(foreign, "init") and hasattr(foreign, "update")):
+        raise TypeError(f"expected a transformation with init and update, not {foreign!r}")
+    foreign = optax.with_extra_args_support(foreign)
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        whole = updates if params is None else thawed(updates, params)
+        whole, state = foreign.update(whole, state, params, **extra)
+        return each(lambda _, new: new, updates, whole), state
+
+    return Rule(foreign.init, update)
+
+
+def thawed(updates: Tree, model: Tree) -> Tree:
+    """``updates`` in the precision of ``model``, with zeros for the frozen leaves."""
+    # x + (−0) is x bit for bit, whereas (−0) + 0 is +0.
+    zeros = each(lambda x: -jnp.zeros_like(x), _tree.without(model, updates))
+    return each(_tree.in_precision_of, _tree.merge(updates, zeros), model)
+
+
+def movable_gradients(grads: Tree, params: Tree | None) -> Tree:
+    """The gradients that a rule should see, checked against the movable parameters."""
+    if params is None:
+        return _tree.movable(grads)
+
+    def check(path: Path, grad: Any, param: Any) -> Any:
+        if param is None or not (_tree.is_float(grad) or _tree.is_integer(grad)):
+            return None
+        _tree.check_shape(path, "gradient or update", grad, param)
+        if _tree.is_complex(grad) and not _tree.is_complex(param):
+            raise TypeError(f"leaf '{_tree.name_of(path)}' is real, but its gradient is complex")
+        return grad
+
+    return jax.tree.map_with_path(check, grads, params, is_leaf=_tree.is_none)
+
+
+def run_wide(
+    rule: Rule, grads: Tree, state: Any, params: Tree | None, **extra: Any
+) -> tuple[Tree, Any]:
+    """Run a rule in at least float32. A finished step comes back in its parameter's dtype."""
+    wide = each(_tree.widen, params)
+    grads = each(_tree.widen, grads)
+    if params is not None:
+        grads = each(lambda g, p: _tree.cast(g, p.dtype), grads, wide)
+    updates, state = rule.update(grads, state, wide, **extra)
+    updates = thawed(updates, grads)
+    if params is not None and Role.LEARNING_RATE in rule.role:
+        updates = each(lambda u, p: _tree.cast(u, _tree.float_dtype(p)), updates, params)
+    return updates, state
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Add updates to parameters, keeping each parameter's dtype.
+
+    Leaves that are not floats, and leaves whose update is ``None``, come back as they are.
+
+    >>> jn.apply_updates({"w": jnp.ones(2), "step": 7}, {"w": jnp.array([1.0, 2.0]), "step": None})
+    {'step': 7, 'w': Array([2., 3.], dtype=float32)}
+    """
+    moving = _tree.movable(params)
+    moved = each(
+        lambda update, param: _tree.cast(jnp.add(param, update), _tree.float_dtype(param)),
+        movable_gradients(updates, moving),
+        moving,
+    )
+    return _tree.merge(moved, params)

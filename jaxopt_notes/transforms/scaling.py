@@ -1,0 +1,131 @@
+"""Pieces that scale or shift an update without remembering past gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_notes import _tree
+from jaxopt_notes._select import chosen
+from jaxopt_notes._tree import Tree, each
+from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
+from jaxopt_notes.transforms.rules import Role, Rule
+from jaxopt_notes.transforms.settings import Key, Limit, Mask, NonNegative, Real
+from jaxopt_notes.transforms.value import Link, piece, rule_of
+
+
+class Rate(NamedTuple):
+    """The state of ``learning_rate``: a record of the rate, which is never read back."""
+
+    rate: jax.Array
+
+
+def times(factor: Any) -> Callable[[jax.Array], jax.Array]:
+    """Multiplication of a leaf by ``factor``, in the leaf's precision."""
+    if isinstance(factor, float):
+        return lambda x: x if factor == 1 else factor * x
+    return lambda x: _tree.in_precision_of(factor, x) * x
+
+
+def at_least_tiny(eps: Any, x: jax.Array, power: float = 1) -> Any:
+    """``eps``, but no less than a power of the smallest number that ``x``'s dtype can hold."""
+    tiny = (4 * float(jnp.finfo(x.dtype).tiny)) ** power
+    return max(eps, tiny) if isinstance(eps, float) else jnp.maximum(eps, tiny)
+
+
+def root_of(x: jax.Array, eps_root: Any) -> jax.Array:
+    """√(x + eps_root). Even for x = eps_root = 0 it is positive and has a finite derivative."""
+    return jax.lax.sqrt(x + at_least_tiny(eps_root, x))
+
+
+@piece
+def identity() -> Link:
+    """Pass the input on unchanged: the g of g / rms."""
+    return pointwise(lambda x: x)
+
+
+@piece
+def scale(step_size: Real) -> Link:
+    """Multiply by a number."""
+    return pointwise(times(step_size))
+
+
+@piece
+def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
+    """√(x + eps_root) + eps. It is never 0, so a zero gradient gives a zero step."""
+    return pointwise(lambda x: _tree.plus(root_of(x, eps_root), eps))
+
+
+@piece
+def learning_rate(learning_rate: NonNegative) -> Rule:
+    """Multiply by −rate, which turns a gradient into a step downhill. Takes any optax schedule.
+
+    >>> step = jn.learning_rate(optax.linear_schedule(0.5, 0.0, transition_steps=10))
+    >>> print(step.update(2.0, step.init(0.0))[0])
+    -1.0
+    """
+    record = Rate(learning_rate)
+    stepping = modulated(lambda _: (record, times(-learning_rate)), record)
+    return rule_of(stepping)._replace(role=Role.LEARNING_RATE)
+
+
+@piece
+def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
+    """Add strength·parameter, for all leaves or those that ``mask`` selects.
+
+    First in a chain it is an L2 penalty; just before the learning rate it is decoupled, as in
+    AdamW. ``mask`` is a path pattern, a list of them, a tree of booleans or a function giving one.
+    """
+
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        if params is None:
+            raise ValueError("weight decay needs the parameters: call update(grads, state, params)")
+        decayed = each(lambda g, p: g + strength * p, updates, chosen(mask, params))
+        return _tree.merge(decayed, updates), state
+
+    return Rule(lambda params: (), update, Role.WEIGHT_DECAY)
+
+
+@piece
+def clip_by_global_norm(max_norm: Limit) -> Rule:
+    """Scale all leaves by min(1, max_norm / ‖g‖), even where ‖g‖² would overflow or vanish.
+
+    >>> print(jn.clip_by_global_norm(1.0).update(jnp.array([3e30, 4e30]), ())[0].round(6))
+    [0.6 0.8]
+    """
+
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        length, unit = _tree.norm_in_units(updates)
+        within = length <= max_norm / unit
+        # Three factors, since their product can be out of range when the result is not.
+        in_units, to_unit_length, to_limit = (
+            times(jnp.where(within, 1, factor))
+            for factor in (1 / unit, 1 / jnp.where(within, 1, length), max_norm)
+        )
+        return each(lambda x: to_limit(to_unit_length(in_units(x))), updates), state
+
+    return Rule(lambda params: (), update)
+
+
+@piece
+def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
+    """Add Gaussian noise of variance η / t^γ at step t = 1, 2, … (Neelakantan et al., 2015).
+
+    ``key`` is a seed or a random key.
+    """
+
+    def noise(t: jax.Array) -> Rule:
+        deviation = times(_tree.sqrt(eta / (t.astype(float) + 1) ** gamma))
+
+        def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+            current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(key))
+            following, now = jax.random.split(current)
+            draws = optax.tree.random_like(now, updates)
+            noisy = each(lambda g, draw: g + deviation(draw), updates, draws)
+            return noisy, {"key": jax.random.key_data(following)}
+
+        return Rule(lambda params: {"key": jnp.copy(jax.random.key_data(key))}, update)
+
+    return timed(noise)

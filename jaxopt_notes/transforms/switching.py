@@ -1,0 +1,117 @@
+"""Handing over from one optimizer to another, and reading the rate of the one in use."""
+
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.transforms.algebra import chain, timed
+from jaxopt_notes.transforms.rules import Role, Rule, thawed
+from jaxopt_notes.transforms.scaling import Rate, learning_rate
+from jaxopt_notes.transforms.settings import Decay, NonNegative
+from jaxopt_notes.transforms.value import Link, piece, rule_of
+
+
+class Phases(NamedTuple):
+    """The states of two optimizers, and whether the last step came from the second."""
+
+    switched: jax.Array
+    first: Any
+    second: Any
+
+
+def _either(switched: Any, first: Link, second: Link) -> Rule:
+    """Run one of two transformations. The other costs nothing, and its state stands still."""
+    before, after = rule_of(first), rule_of(second)
+    switched = _tree.cast(switched, bool)
+
+    def init(params: Tree) -> Phases:
+        return Phases(jnp.copy(switched), before.init(params), after.init(params))
+
+    def update(updates: Tree, state: Phases, params: Tree, **extra: Any) -> tuple[Tree, Phases]:
+        def run(rule: Rule, phase: str) -> tuple[Tree, Phases]:
+            output, inner = rule.update(updates, getattr(state, phase), params, **extra)
+            return thawed(output, updates), state._replace(switched=switched, **{phase: inner})
+
+        return jax.lax.cond(switched, lambda: run(after, "second"), lambda: run(before, "first"))
+
+    return Rule(init, update, before.role | after.role)
+
+
+@piece
+def switch(first: Link, second: Link, *, at: Annotated[Any, _checks.non_negative]) -> Link:
+    """Take ``at`` steps with ``first``, then go on with ``second``, which starts afresh.
+
+    >>> optimizer = jn.switch(jn.sgd(1.0), jn.sgd(0.5), at=1)
+    >>> early, state = optimizer.update(1.0, optimizer.init(0.0))
+    >>> print(early, optimizer.update(1.0, state)[0])
+    -1.0 -0.5
+    """
+    return timed(lambda t: _either(t >= at, first, second))
+
+
+@piece
+def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonNegative) -> Rule:
+    """Step with ``first`` until the SGD rate that would match it settles; then use that rate.
+
+    For a step p and gradient g that rate is γ = pᵀp / −pᵀg. It has settled when its corrected
+    moving average Λ is positive and within ``tolerance`` of it. From then on the step is −Λ times
+    the output of ``second``, which therefore has no learning rate of its own.
+    """
+
+    def phases(settled: Any, rate: Any) -> Rule:
+        return _either(settled, first, chain(direction=second, learning_rate=learning_rate(rate)))
+
+    phases(False, 0.0)  # refuses a second learning rate now
+
+    def init(params: Tree) -> dict[str, Any]:
+        estimate = {"mean": jnp.zeros(()), "weight": jnp.zeros(()), "settled": jnp.zeros((), bool)}
+        return {"phases": phases(False, 0.0).init(params), "estimate": estimate}
+
+    def observe(old: dict[str, jax.Array], step: Tree, grads: Tree) -> dict[str, jax.Array]:
+        length = _tree.nonzero(_tree.norm(step))
+        slope = -_tree.dot(_tree.each(lambda p: p / length, step), grads)
+        rate = length / _tree.nonzero(slope)
+        mean, weight = decay.average(old["mean"], rate), decay.average(old["weight"], 1)
+        settled = (old["weight"] > 0) & (mean > 0) & (abs(mean / weight - rate) < tolerance)
+        new = {"mean": mean, "weight": weight, "settled": settled}
+        return jax.tree.map(lambda a, b: jnp.where(slope == 0, a, b), old, new)
+
+    def update(grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        old = state["estimate"]
+        rule = phases(old["settled"], abs(old["mean"]) / _tree.nonzero(old["weight"]))
+        step, inner = rule.update(grads, state["phases"], params, **extra)
+        new = jax.lax.cond(old["settled"], lambda: old, lambda: observe(old, step, grads))
+        return step, {"phases": inner, "estimate": new}
+
+    return Rule(init, update, Role.LEARNING_RATE)
+
+
+def current_learning_rate(state: Any) -> jax.Array:
+    """The learning rate of the latest step, or of the first step for a fresh state.
+
+    It is found at any depth, inside optax's wrappers too. Where a ``partition`` has several, pass
+    the part of the state that you mean.
+
+    >>> optimizer = jn.adam(optax.linear_schedule(0.5, 0.0, transition_steps=10))
+    >>> print(jn.current_learning_rate(optimizer.init(jnp.zeros(3))))
+    0.5
+    """
+    rates = _rates(state)
+    if len(rates) != 1:
+        places = f", at {', '.join(rates)}; pass one part of it" if rates else ""
+        raise ValueError(f"the state records {len(rates)} learning rates{places}")
+    return rates.popitem()[1]
+
+
+def _rates(state: Any) -> dict[str, jax.Array]:
+    found = {}
+    for path, node in jax.tree.leaves_with_path(state, lambda x: isinstance(x, Rate | Phases)):
+        if isinstance(node, Rate):
+            found[_tree.name_of(path)] = jax.tree.leaves(node)[0]
+        elif isinstance(node, Phases) and _rates(tuple(node)):
+            before, after = (current_learning_rate(s) if _rates(s) else 0.0 for s in node[1:])
+            found[_tree.name_of(path)] = jnp.where(node.switched[...], after, before)
+    return found

@@ -1,0 +1,180 @@
+"""Transformations as values: they print, compare, pickle and pass through ``jit`` and ``vmap``."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+import cloudpickle
+import jax
+import optax
+
+from jaxopt_notes import _tree
+from jaxopt_notes._compile import Skeleton, compiled, separate
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.transforms import printing, rules
+from jaxopt_notes.transforms.rules import Role, Rule
+from jaxopt_notes.transforms.settings import Schedulable, Signature
+
+P = ParamSpec("P")
+Link = optax.GradientTransformation
+"""One of our transformations, or one of optax's."""
+
+
+class _Definition(NamedTuple):
+    """A piece's undecorated constructor."""
+
+    body: Callable[..., Any]
+    signature: Signature
+
+
+class _Call(NamedTuple):
+    """A constructor and its settings, of which the numbers are kept apart as pytree leaves."""
+
+    constructor: Any
+    skeleton: Skeleton
+    role: Role
+    numbers: Sequence[Any]
+
+    def arguments(self) -> inspect.BoundArguments:
+        args, named = self.skeleton.fill(self.numbers)
+        return self.constructor.definition.signature.plain.bind(*args, **dict(named))
+
+    def rule(self) -> Rule:
+        body, signature = self.constructor.definition
+        bound = self.arguments()
+        schedules = {
+            name: (convert, bound.arguments[name])
+            for name, convert in signature.converters.items()
+            if isinstance(convert, Schedulable) and callable(bound.arguments[name])
+        }
+
+        def build(step: Any) -> Rule:
+            for name, (convert, schedule) in schedules.items():
+                bound.arguments[name] = convert.at(name, schedule, step)
+            return rule_of(body(*bound.args, **bound.kwargs))
+
+        return rules.counted(build) if schedules else build(None)
+
+    def init(self, params: Tree) -> Any:
+        """The state before the first step."""
+        return self.rule().init(_tree.each(_tree.widen, _tree.movable(params)))
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
+    ) -> tuple[Tree, Any]:
+        """Transform ``updates``, which start as gradients, and advance the state."""
+        params = _tree.movable(params)
+        grads = rules.movable_gradients(updates, params)
+        # An eager call is compiled whole, unless it has extra arguments: those can be fresh
+        # closures, each of which would be compiled anew.
+        run = _run if extra or _tree.is_traced(grads) else _run_compiled
+        moved, state = run(Transformation(self), grads, state, params, **extra)
+        return _tree.merge(moved, updates), state
+
+
+def _run(
+    transformation: "Transformation", grads: Tree, state: Any, params: Tree, /, **extra: Any
+) -> tuple[Tree, Any]:
+    return rules.run_wide(rule_of(transformation), grads, state, params, **extra)
+
+
+_run_compiled = compiled(_run)
+
+
+@jax.tree_util.register_pytree_node_class
+class Transformation(optax.GradientTransformationExtraArgs):
+    """An optax ``(init, update)`` pair that remembers how it was made.
+
+    It is a pytree whose leaves are its numeric settings, so it can be an argument of a jitted
+    function, and other numbers cause no retrace.
+
+    >>> jn.sgd(0.1, momentum=0.9)
+    chain(heavy_ball=heavy_ball(0.9), learning_rate=learning_rate(0.1))
+    """
+
+    _call: _Call
+
+    def __new__(cls, call: _Call) -> "Transformation":
+        self = super().__new__(cls, call.init, call.update)
+        self._call = call
+        return self
+
+    @property
+    def name(self) -> str:
+        """The name of the constructor."""
+        return self._call.constructor.__name__
+
+    @property
+    def settings(self) -> inspect.BoundArguments:
+        """The arguments of the constructor."""
+        return self._call.arguments()
+
+    def tree_flatten(self) -> tuple[Sequence[Any], tuple[Any, ...]]:
+        return self._call.numbers, self._call[:-1]
+
+    @classmethod
+    def tree_unflatten(cls, made: tuple[Any, ...], numbers: Sequence[Any]) -> "Transformation":
+        return cls(_Call._make((*made, numbers)))
+
+    def _identity(self) -> tuple[Any, ...]:
+        numbers, made = self.tree_flatten()
+        return made, tuple(x if isinstance(x, float) else id(x) for x in numbers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Transformation) and self._identity() == other._identity()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return printing.render(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Lambdas and optax's schedules are local functions, which pickle alone refuses.
+        bound = self.settings
+        make = functools.partial(self._call.constructor, *bound.args, **bound.kwargs)
+        return _unpickle, (cloudpickle.dumps(make),)
+
+
+def _unpickle(payload: bytes) -> Transformation:
+    return cloudpickle.loads(payload)()
+
+
+def rule_of(link: Link | Rule) -> Rule:
+    if not isinstance(link, Transformation):
+        return link if isinstance(link, Rule) else rules.adopted(link)
+    call = link._call  # built only when it runs, so that composing is cheap
+    return Rule(
+        lambda params: call.rule().init(params),
+        lambda *args, **extra: call.rule().update(*args, **extra),
+        call.role,
+    )
+
+
+def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]:
+    """Decorate a function that returns a transformation, so that its results are values.
+
+    They print as the call that made them, and its float and array arguments become pytree leaves.
+    The body runs again whenever it is traced, so it must not branch in Python on those.
+
+    >>> @jn.piece
+    ... def soft_sign(width):
+    ...     return jn.pointwise(lambda g: jnp.tanh(g / width))
+    >>> soft_sign(0.5), jax.tree.leaves(soft_sign(0.5))
+    (soft_sign(0.5), [0.5])
+    """
+    signature = Signature(body)
+
+    @functools.wraps(body)
+    def constructor(*args: P.args, **kwargs: P.kwargs) -> Transformation:
+        bound = signature.bind(*args, **kwargs)
+        numbers, skeleton = separate((bound.args, tuple(bound.kwargs.items())))
+        call = _Call(constructor, skeleton, Role.NONE, numbers)
+        return Transformation(call._replace(role=call.rule().role))
+
+    constructor.definition = _Definition(body, signature)  # type: ignore[attr-defined]
+    return constructor
