@@ -1,0 +1,124 @@
+"""Weighting and reduction, and the one place where losses are compiled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike, array
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+class Counted(NamedTuple):
+    """What a formula returns when its examples do not each count as 1 in the mean."""
+
+    losses: jax.Array
+    counts: jax.Array
+
+
+def reduced(
+    formula: Callable[..., jax.Array | Counted],
+    inputs: list[Any],
+    weights: ArrayLike,
+    reduction: Reduction,
+    *,
+    degree: int = 0,
+    **settings: Any,
+) -> jax.Array:
+    """Compute ``formula(*inputs, **settings)`` in float32 or wider, then weigh and reduce it.
+
+    The inputs share their leading axes with the losses. A formula that scales as a power of its
+    inputs states that ``degree``; it may also be given complex inputs if the degree is 2.
+    """
+    _checks.one_of("reduction", reduction, ("mean", "sum", "none"))
+    if degree != 2 and any(map(_tree.is_complex, inputs)):
+        raise TypeError("this loss needs real inputs; only mse takes complex ones")
+    if weights is not None:
+        weights = WEIGHTS("weights", array(weights))
+    return _reduced(formula, reduction, degree, inputs, weights, settings)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _reduced(
+    formula: Callable[..., Any],
+    reduction: Reduction,
+    degree: int,
+    inputs: list[jax.Array],
+    weights: jax.Array | None,
+    settings: dict[str, Any],
+) -> jax.Array:
+    inputs = [_tree.widen(x) if _tree.is_float(x) or x is inputs[0] else x for x in inputs]
+    formula = functools.partial(formula, **settings)
+    if weights is not None:
+        shape = jax.tree.leaves(jax.eval_shape(formula, *inputs))[0].shape
+        weights = _aligned(_tree.in_precision_of(weights, inputs[0]), shape)
+        inputs = [_excused(x, weights) for x in inputs]
+
+    def terms(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+        """Losses whose sum, over the divisor, is the result."""
+        outcome = formula(*inputs)
+        losses, counts = outcome if isinstance(outcome, Counted) else (outcome, None)
+        factor = weights
+        if factor is not None:
+            if reduction == "mean":  # the mean does not depend on the weights' scale
+                factor = factor / _tree.nonzero(jax.lax.stop_gradient(factor.max(initial=0)))
+            losses = factor * _excused(losses, factor)
+            counts = jnp.broadcast_to(factor if counts is None else factor * counts, losses.shape)
+        return losses, max(losses.size, 1) if counts is None else _tree.nonzero(counts.sum())
+
+    if reduction != "mean":
+        losses, _ = terms(*inputs)
+        return losses if reduction == "none" else losses.sum()
+    losses, divisor = terms(*inputs)
+    mean = losses.sum() / divisor
+
+    def without_overflow(_: jax.Array, inputs: list[jax.Array]) -> jax.Array:
+        unit = 2.0**32
+        losses, divisor = terms(*([x / unit for x in inputs] if degree else inputs))
+        return (losses / divisor).sum() * unit**degree
+
+    plain, inputs = jax.lax.stop_gradient((mean, inputs))
+    return _valued(
+        mean, jax.lax.cond(jnp.isfinite(plain), lambda m, _: m, without_overflow, plain, inputs)
+    )
+
+
+@jax.custom_jvp
+def _valued(expression: jax.Array, value: jax.Array) -> jax.Array:
+    """``value``, with the derivatives of ``expression``."""
+    return value
+
+
+_valued.defjvp(lambda primals, tangents: (_valued(*primals), tangents[0]))
+
+
+def _aligned(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Weights for the leading axes of losses of the given shape, ready to broadcast."""
+    padded = _padded(weights, len(shape))
+    if weights.ndim > len(shape) or any(
+        w not in (1, n) for w, n in zip(padded.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"weights of shape {weights.shape} do not match the leading axes of the losses {shape}"
+        )
+    return padded
+
+
+def _padded(x: jax.Array, rank: int) -> jax.Array:
+    return x.reshape(x.shape + (1,) * (rank - x.ndim))
+
+
+def _excused(x: jax.Array, weights: jax.Array) -> jax.Array:
+    """``x`` without NaN or infinity where the weight is 0, so that padding may hold anything."""
+    if not _tree.is_float(x):
+        return x
+    return jnp.where(_padded(weights == 0, x.ndim) & ~jnp.isfinite(x), 0, x)
+
+
+def product(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """weight·x, where 0·∞ is 0 in the value and in every derivative."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
