@@ -1,0 +1,11 @@
+"""Run the suites named on the command line, or all of them, each in a process of its own."""
+
+import subprocess
+import sys
+
+SUITES = ("optimizers", "fit", "losses", "curvature")
+
+for suite in sys.argv[1:] or SUITES:
+    if suite not in SUITES:
+        sys.exit(f"there is no suite '{suite}'; choose from {', '.join(SUITES)}")
+    subprocess.run([sys.executable, "-m", f"benchmarks.{suite}"], check=True)

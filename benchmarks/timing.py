@@ -1,0 +1,72 @@
+"""Alternating timings, printed as Markdown tables.
+
+Other load on a machine only ever adds time, so each figure is the best of its rounds.
+"""
+
+import gc
+import time
+
+import jax
+
+
+def seconds(run, calls=1):
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
+
+
+def race(*runs, rounds=7, least=0.05):
+    """The best warm time of each run. They take turns, each turn lasting ``least`` or more."""
+    for run in runs:
+        seconds(run)
+    calls = [max(1, round(least / seconds(run))) for run in runs]
+    return _alternate(
+        [lambda r=r, n=n: seconds(r, n) for r, n in zip(runs, calls, strict=True)], rounds
+    )
+
+
+def cold_race(*runs, rounds=5):
+    """The best time of each run when it starts with none of JAX's caches."""
+
+    def cold(run):
+        jax.clear_caches()
+        gc.collect()
+        return seconds(run)
+
+    return _alternate([lambda r=r: cold(r) for r in runs], rounds)
+
+
+def _alternate(timers, rounds):
+    times = [[] for _ in timers]
+    turns = list(zip(timers, times, strict=True))
+    for _ in range(rounds):
+        for timer, samples in turns:
+            samples.append(timer())
+        turns.reverse()
+    return [min(samples) for samples in times]
+
+
+def table(title, *columns):
+    print(f"\n### {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def duration(time):
+    unit, name = (1, "s") if time >= 1 else (1e-3, "ms") if time >= 1e-3 else (1e-6, "µs")
+    return f"{time / unit:.3g} {name}"
+
+
+def versus(ours, peer):
+    """Three cells: our time, the peer's, and how many times faster ours is."""
+    return duration(ours), duration(peer), f"{peer / ours:.2f}×"
+
+
+def megabytes(size):
+    return f"{size / 1e6:.1f} MB"
