@@ -1,0 +1,29 @@
+"""Curvature: the Hessian as an operator, its spectrum, and the critical points that it explains."""
+
+from jaxopt_notes.curvature.classification import classify
+from jaxopt_notes.curvature.convexity import Convexity, check_convexity
+from jaxopt_notes.curvature.critical import Kind, Point
+from jaxopt_notes.curvature.escape import escape
+from jaxopt_notes.curvature.operators import Curvature, gauss_newton, hessian
+from jaxopt_notes.curvature.search import Search, find_critical_point
+from jaxopt_notes.curvature.spectra import Density, Eigenpairs, Estimate
+from jaxopt_notes.curvature.taylor import Taylor, taylor
+
+__all__ = [
+    "Convexity",
+    "Curvature",
+    "Density",
+    "Eigenpairs",
+    "Estimate",
+    "Kind",
+    "Point",
+    "Search",
+    "Taylor",
+    "check_convexity",
+    "classify",
+    "escape",
+    "find_critical_point",
+    "gauss_newton",
+    "hessian",
+    "taylor",
+]

@@ -1,0 +1,131 @@
+"""Is this point a minimum, a saddle, or neither?"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._checks import Seed
+from jaxopt_notes._objective import Loss
+from jaxopt_notes._select import Selection
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.curvature import evidence
+from jaxopt_notes.curvature.critical import Kind, Point
+from jaxopt_notes.curvature.operators import Method, takes_dense_path
+from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
+
+_DENSE_UP_TO = 1024  # further than for eigenpairs, since the dense path always has a verdict
+
+
+def classify(
+    loss: Loss,
+    params: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    only: Selection = None,
+    gradient_tolerance: float | None = None,
+    curvature_tolerance: float | None = None,
+    max_products: int = 3000,
+    max_bytes: float = MAX_BYTES,
+    method: Method = "auto",
+    seed: Seed = 0,
+) -> Point:
+    """Tell a minimum from a saddle by the Hessian's eigenvalues. Arguments are as for ``hessian``.
+
+    Multiplying the loss by a positive constant does not change the verdict.
+
+    Args:
+        gradient_tolerance: The gradient norm up to which a point is stationary. By default the
+            Newton step decides: it must be shorter than 1e-3 in float32, or 6e-6 in float64, plus
+            a share of ‖params‖ for rounding.
+        curvature_tolerance: The size up to which an eigenvalue is 0. By default it covers the
+            rounding error, and what the eigenvalue changes by along the Newton step.
+        method: "dense" is exact and is used up to 1,024 parameters. "lanczos" is matrix-free,
+            and stops as soon as it has a verdict.
+
+    >>> jn.classify(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0])
+    A saddle: the loss curves up in some directions and down in others.
+      loss         1
+      gradient     0
+      eigenvalues  from -2 to 2; 1 negative, 50% positive
+      Next: escape() steps down the negative curvature; then train on.
+    """
+    problem = Problem.of(loss, params, data, batch_size, only)
+    given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
+    return report(
+        problem,
+        _checks.as_key("seed", seed),
+        is_dense=takes_dense_path(problem, method, _DENSE_UP_TO, max_bytes),
+        max_products=_checks.count("max_products", max_products),
+        max_bytes=int(max_bytes),
+        **{name: _checks.non_negative(name, x) for name, x in given.items() if x is not None},
+    )
+
+
+@precise
+def report(
+    problem: Problem,
+    key: jax.Array,
+    is_dense: bool = True,
+    max_products: int = 0,
+    max_bytes: int = 0,
+    gradient_tolerance: Any = None,
+    curvature_tolerance: Any = None,
+) -> Point:
+    x = problem.point
+    local = problem.at(x)
+    standard = evidence.Standard.at(x, problem.eps, curvature_tolerance)
+    slope = _tree.norm(local.gradient)
+
+    def is_moving(scale: jax.Array) -> jax.Array:
+        return slope > (
+            scale * standard.radius if gradient_tolerance is None else gradient_tolerance
+        )
+
+    if is_dense:
+        found = evidence.from_matrix(local, standard, key)
+    else:
+        found = evidence.from_products(local, standard, is_moving, max_products, max_bytes, key)
+
+    near = _tree.norm(found.newton_step) <= standard.radius
+    stationary = near if gradient_tolerance is None else slope <= gradient_tolerance
+    zero = jnp.full(2, found.zero)
+    if curvature_tolerance is None:
+        zero += jax.lax.cond(
+            near & (slope > 0), lambda: _drift(problem, x, found), lambda: jnp.zeros_like(zero)
+        )
+    kind, doubt = evidence.verdict(found.ends, found.settled, zero, found.doubt)
+
+    finite = _tree.all_finite((local.value, slope, found.ends))
+    smallest, largest = jnp.where(finite, found.ends, jnp.nan)
+    uphill = found.vectors[0] @ local.gradient > 0
+    direction = jnp.where(finite, jnp.where(uphill, -1, 1) * found.vectors[0], jnp.nan)
+    spectrum = found.spectrum
+    return Point(
+        code=jnp.select([~finite, ~stationary], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], kind),
+        value=local.value,
+        gradient_norm=slope,
+        smallest=smallest,
+        largest=largest,
+        direction=problem.tree(direction),
+        tolerance=zero[0],
+        confidence=jnp.select([~finite, ~stationary], [0, 1], 1 - doubt),
+        products=found.products,
+        index=None if spectrum is None else (spectrum < -zero[0]).sum(),
+        positive_share=None if spectrum is None else (spectrum > zero[1]).mean(),
+    )
+
+
+def _drift(problem: Problem, x: jax.Array, found: evidence.Evidence) -> jax.Array:
+    """How far each extreme eigenvalue may be from its value at the critical point itself.
+
+    Just beside the flat point of x³ the curvature is positive, yet there is no minimum. A Newton
+    step shows that: it halves the curvature, and the steps after it would add as much again.
+    """
+    there = jax.lax.map(
+        lambda v: problem.second_derivative(x + found.newton_step, v), found.vectors
+    )
+    change = abs(there - found.ends)
+    return jnp.where(change > found.zero, 4 * change, 0)

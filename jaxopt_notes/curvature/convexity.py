@@ -1,0 +1,117 @@
+"""Looking for a point where a function is not convex."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._checks import Seed
+from jaxopt_notes._objective import Loss, as_parameters
+from jaxopt_notes._results import result
+from jaxopt_notes._tree import Path, Tree
+from jaxopt_notes.curvature.problem import Problem, dense, precise
+from jaxopt_notes.linalg import eigen, lanczos, stochastic
+
+_PRODUCTS_PER_SAMPLE = 64
+
+
+@result
+class Convexity:
+    """The outcome of ``check_convexity``."""
+
+    refuted: jax.Array
+    """Whether a point was found where convexity fails. If not, nothing is proven."""
+    witness: Tree
+    """That point; or else the one with the least curvature."""
+    strong_convexity: jax.Array
+    """The smallest eigenvalue seen. The true constant can only be lower."""
+    smoothness: jax.Array
+    """The largest absolute eigenvalue seen. The true constant can only be higher."""
+    samples: jax.Array
+    """How many points had a finite value and Hessian."""
+    skipped: jax.Array
+    """How many did not."""
+
+    def _describe(self) -> str:
+        skipped = f"\n  {self.skipped} samples were NaN or infinite." if self.skipped else ""
+        if self.refuted:
+            return f"Not convex: it curves down, or lies above a chord, at .witness.{skipped}"
+        return (
+            f"Convexity did not fail at {self.samples} samples, but samples prove nothing.\n"
+            f"  strong convexity  at most {self.strong_convexity:.4g}\n"
+            f"  smoothness        at least {self.smoothness:.4g}{skipped}"
+        )
+
+
+def check_convexity(
+    f: Loss,
+    lower: Tree,
+    upper: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    samples: int = 256,
+    seed: Seed = 0,
+) -> Convexity:
+    """Test ``f`` at random points of the box between two trees shaped like its parameters.
+
+    Each sample takes the extreme eigenvalues of the Hessian, and compares f with a chord through
+    the point, which also finds kinks that bend the wrong way.
+
+    >>> print(jn.check_convexity(jnp.cos, 2.0, 4.0).refuted, jn.check_convexity(jnp.cos, 0, 4).refuted)
+    False True
+    """
+
+    def check(path: Path, low: Any, high: Any) -> None:
+        _tree.check_shape(path, "upper corner", high, low)
+        if _tree.is_float(low):
+            _checks.non_negative(
+                f"upper − lower at leaf '{_tree.name_of(path)}'", (high - low).real
+            )
+
+    lower, upper = as_parameters(lower), as_parameters(upper)
+    jax.tree.map_with_path(check, lower, upper)
+    problem = Problem.of(f, lower, data, batch_size)
+    count, key = _checks.count("samples", samples), _checks.as_key("seed", seed)
+    refuted, witness, *rest = _sample(problem, upper, count, key)
+    return Convexity(refuted, problem.objective.whole(witness), *rest)
+
+
+@precise
+def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tuple[Any, ...]:
+    low, high, eps = problem.point, problem.flat(upper), problem.eps
+
+    def chord(key: jax.Array) -> jax.Array:
+        """Two random points with their midpoint between them."""
+        a, b = low + (high - low) * jax.random.uniform(key, (2, low.size), low.dtype)
+        return jnp.stack([a, (a + b) / 2, b])
+
+    def examine(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        points = chord(key)
+        product = problem.at(points[0]).product
+        if low.size <= _PRODUCTS_PER_SAMPLE:
+            values, _ = eigen.eigh(dense(product, low))
+        else:
+            values, _ = stochastic.quadrature(
+                product, low, _PRODUCTS_PER_SAMPLE, jax.random.fold_in(key, 1)
+            )
+        return values.min(), abs(values).max(), jax.lax.map(problem.value, points)
+
+    keys = jax.random.split(key, samples)
+    smallest, scales, heights = jax.lax.map(examine, keys)
+    finite = jnp.isfinite(scales)
+    bent = smallest < -4 * eigen.ROUNDING * lanczos.resolution(scales, eps)
+    excess = heights[:, 1] - (heights[:, 0] + heights[:, 2]) / 2
+    # The values' rounding is judged by the largest anywhere, and by that of the points themselves.
+    reach = _tree.norm(jnp.maximum(abs(low), abs(high)))
+    spread = jnp.nanmax(jnp.where(jnp.isfinite(heights), abs(heights), 0))
+    noise = eigen.ROUNDING * eps * spread * (4 + reach / _tree.nonzero(_tree.norm(high - low)))
+    kinked = jnp.isfinite(excess) & (excess > noise)
+
+    by_chord = kinked.any() & ~bent.any()
+    flattest = jnp.where(finite & (bent | ~bent.any()), smallest, jnp.inf).argmin()
+    chosen = jnp.where(by_chord, jnp.where(kinked, excess, 0).argmax(), flattest)
+    witness = problem.tree(chord(keys[chosen])[by_chord.astype(int)])
+    estimates = jnp.nanmin(smallest), jnp.nanmax(scales), finite.sum(), (~finite).sum()
+    return bent.any() | kinked.any(), witness, *estimates

@@ -1,0 +1,96 @@
+"""Stepping off a saddle."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._checks import Seed
+from jaxopt_notes._objective import Loss
+from jaxopt_notes._select import Selection
+from jaxopt_notes._tree import Tree, each
+from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
+from jaxopt_notes.linalg import eigen
+
+_TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well
+_REACH = 16  # times max(1, ‖params‖): where to stop if the loss keeps falling
+
+
+def escape(
+    loss: Loss,
+    params: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    only: Selection = None,
+    max_products: int = 300,
+    max_bytes: float = MAX_BYTES,
+    seed: Seed = 0,
+) -> Tree:
+    """New parameters, from a line search along the direction of most negative curvature.
+
+    It goes to the first minimum along that line, on whichever side is lower. The loss never rises:
+    where there is no way down, the parameters come back unchanged. The gradient need not be zero.
+    Arguments are as for ``hessian``.
+
+    >>> print(abs(jn.escape(lambda p: p[0] ** 2 - p[1] ** 2 + p[1] ** 4 / 2, [0, 0])).round(3))
+    [0. 1.]
+    """
+    problem = Problem.of(loss, params, data, batch_size, only)
+    limits = _checks.count("max_products", max_products), int(max_bytes)
+    moved, finite = _escape(problem, *limits, _checks.as_key("seed", seed))
+    if not _tree.is_traced(finite) and not finite:
+        raise ValueError("the loss or its derivatives are NaN or infinite at these parameters")
+    return problem.objective.whole(moved)
+
+
+@precise
+def _escape(
+    problem: Problem, max_products: int, max_bytes: int, key: jax.Array
+) -> tuple[Tree, jax.Array]:
+    x, objective = problem.point, problem.objective
+    accuracy = eigen.Accuracy(_TOLERANCE, problem.eps)
+    # Lanczos at any size: its random start mixes tied eigenvectors, which breaks all symmetries.
+    product = problem.at(x).product
+    pair = eigen.of_product(product, x, 1, "smallest", accuracy, max_products, max_bytes, key)
+    curvature, direction = pair.values[0], problem.tree(pair.vectors[0])
+
+    def moved(step: Any) -> Tree:
+        return each(lambda p, d: (p + step * d).astype(p.dtype), problem.params, direction)
+
+    def loss(step: jax.Array) -> jax.Array:
+        """In the user's own dtypes, since that is the loss which must not rise."""
+        return objective.mean(lambda batch: objective.on(moved(step), batch), jnp.zeros_like(step))
+
+    step = jax.lax.cond(
+        curvature <= accuracy.needed(0 * curvature, pair.scale),
+        lambda: _line_search(loss, jnp.maximum(1, _tree.norm(x)), problem.eps),
+        lambda: jnp.zeros((), x.dtype),
+    )
+    result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), problem.params)
+    finite = jnp.isfinite(curvature)
+    return each(lambda leaf: jnp.where(finite, leaf, jnp.nan), result), finite
+
+
+def _line_search(loss: Callable[[jax.Array], jax.Array], unit: jax.Array, eps: float) -> jax.Array:
+    """The signed step to the lower of the two nearest minima, or 0 if nothing is clearly lower."""
+
+    def losses(steps: jax.Array) -> jax.Array:
+        values = jax.lax.map(loss, steps.ravel()).reshape(steps.shape)
+        return jnp.where(jnp.isfinite(values), values, jnp.inf)
+
+    lengths = unit * jnp.append(0, 2.0 ** jnp.arange(-30, 21)).astype(unit.dtype)
+    steps = jnp.stack([lengths, -lengths])
+    values = losses(steps)
+    start = values[0, 0]
+    noise = 8 * eps * abs(start)
+    lowest = jax.lax.cummin(values, axis=1)
+    # A side ends once it has gone down, and then either rises again or is out of reach.
+    ends = (lowest < start - noise) & ((values > lowest + noise) | (lengths >= _REACH * unit))
+    values = jnp.where(jnp.cumsum(ends, axis=1) > ends, jnp.inf, values)
+
+    nearby = steps.ravel()[values.argmin()] * 2 ** (jnp.arange(-7, 8, dtype=unit.dtype) / 8)
+    values = losses(nearby)
+    return jnp.where(values.min() < start - noise, nearby[values.argmin()], 0)

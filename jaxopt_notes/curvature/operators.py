@@ -1,0 +1,214 @@
+"""The Hessian and the Gauss–Newton matrix as operators on parameter trees."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxopt_notes import _checks, _data, _tree
+from jaxopt_notes._checks import Seed, as_key, count
+from jaxopt_notes._objective import Loss, as_pytree_function
+from jaxopt_notes._select import Selection
+from jaxopt_notes._tree import Tree, each
+from jaxopt_notes.curvature import spectra
+from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, dense, precise
+from jaxopt_notes.linalg.eigen import SIGNS, Which
+
+Method = Literal["auto", "dense", "lanczos"]
+
+SMALL = 128
+"""Up to this many parameters, the dense matrix is quicker than iteration, and exact."""
+
+
+def takes_dense_path(problem: Problem, method: Method, limit: int, max_bytes: float) -> bool:
+    _checks.one_of("method", method, ("auto", "dense", "lanczos"))
+    is_dense = method == "dense" or (method == "auto" and problem.size <= limit)
+    if is_dense:
+        problem.check_dense_fits(max_bytes)
+    return is_dense
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curvature:
+    """A symmetric matrix over the parameters, known through its products. Nothing is stored.
+
+    Made by ``hessian`` and ``gauss_newton``. Trees that it returns have ``None`` for the leaves
+    that are not analysed.
+    """
+
+    problem: Problem
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.problem.size, self.problem.size
+
+    def __repr__(self) -> str:
+        return f"<curvature operator, {self.problem.size:,} parameters, {self.problem.dtype}>"
+
+    def __matmul__(self, vector: Tree) -> Tree:
+        """The product with a tree like the parameters."""
+        return _times_tree(self.problem, _data.with_arrays(vector))
+
+    def dense(self, *, max_bytes: float = MAX_BYTES) -> jax.Array:
+        """The matrix, in the order of ``ravel_pytree``. One above ``max_bytes`` is refused."""
+        self.problem.check_dense_fits(max_bytes)
+        return _dense(self.problem)
+
+    def as_linear_operator(self) -> Any:
+        """A SciPy ``LinearOperator`` on flat NumPy vectors."""
+        from scipy.sparse.linalg import LinearOperator  # here, to keep importing the package quick
+
+        def matvec(vector: np.ndarray) -> np.ndarray:
+            if np.iscomplexobj(vector):
+                return matvec(vector.real) + 1j * matvec(vector.imag)
+            return np.array(_times_vector(self.problem, vector.ravel().astype(self.problem.dtype)))
+
+        return LinearOperator(self.shape, matvec, rmatvec=matvec, dtype=self.problem.dtype)
+
+    def eigenpairs(
+        self,
+        k: int = 5,
+        which: Which = "largest",
+        *,
+        tolerance: float | None = None,
+        max_products: int = 3000,
+        max_bytes: float = MAX_BYTES,
+        method: Method = "auto",
+        seed: Seed = 0,
+    ) -> spectra.Eigenpairs:
+        """The k largest, smallest or largest in magnitude eigenvalues, repeated ones included.
+
+        Args:
+            k: How many. There are never more than there are parameters.
+            tolerance: For each residual relative to its eigenvalue, down to the rounding error of
+                the whole matrix. The default is the root of the precision: 3.5e-4 in float32.
+            max_products: The budget. Lanczos iteration stops as soon as it has converged.
+            max_bytes: The memory for its basis, which it restarts to stay within.
+
+        >>> H = jn.hessian(lambda x: jnp.sum(jnp.array([1.0, -4.0, 2.0]) * x**2), jnp.zeros(3))
+        >>> print(H.eigenpairs(2, "magnitude").values)
+        [-8.  4.]
+        """
+        _checks.one_of("which", which, SIGNS)
+        k = min(count("k", k), self.problem.size)
+        return spectra.eigenpairs(
+            self.problem,
+            k,
+            which,
+            None if tolerance is None else _checks.non_negative("tolerance", tolerance),
+            count("max_products", max_products, minimum=k),
+            int(max_bytes),
+            takes_dense_path(self.problem, method, max(SMALL, 6 * k), max_bytes),
+            as_key("seed", seed),
+        )
+
+    def density(
+        self, steps: int = 64, probes: int = 8, *, method: Method = "auto", seed: Seed = 0
+    ) -> spectra.Density:
+        """The distribution of all eigenvalues, by stochastic Lanczos quadrature.
+
+        More ``steps`` resolve finer detail, and more ``probes`` lower the noise.
+
+        >>> print(jn.hessian(lambda x: x @ x, jnp.zeros(2)).density().nodes)
+        [2. 2.]
+        """
+        is_dense = takes_dense_path(self.problem, method, SMALL, MAX_BYTES)
+        counts = count("steps", steps), count("probes", probes)
+        return spectra.density(self.problem, *counts, is_dense, as_key("seed", seed))
+
+    def diagonal(self, probes: int = SMALL, *, seed: Seed = 0) -> spectra.Estimate:
+        """The diagonal as a tree: the mean of z·Hz over random signs z, with standard errors.
+
+        It is exact if there are no more parameters than probes.
+        """
+        return self._probed(probes, seed)[0]
+
+    def trace(self, probes: int = SMALL, *, seed: Seed = 0) -> spectra.Estimate:
+        """The trace: the mean of zᵀHz over random signs z (Hutchinson, 1989). See ``diagonal``.
+
+        >>> jn.hessian(lambda x: x @ x, jnp.zeros(1000)).trace()
+        2000 ± 0, from 128 products
+        """
+        return self._probed(probes, seed)[1]
+
+    def _probed(self, probes: int, seed: Seed) -> tuple[spectra.Estimate, spectra.Estimate]:
+        probes = count("probes", probes, minimum=2)
+        is_dense = takes_dense_path(self.problem, "auto", probes, MAX_BYTES)
+        return spectra.diagonal_and_trace(self.problem, probes, is_dense, as_key("seed", seed))
+
+
+@precise
+def _times_vector(problem: Problem, vector: jax.Array) -> jax.Array:
+    return problem.at(problem.point).product(vector)
+
+
+@precise
+def _times_tree(problem: Problem, tree: Tree) -> Tree:
+    return problem.tree(_times_vector(problem, problem.flat(tree)))
+
+
+@precise
+def _dense(problem: Problem) -> jax.Array:
+    return dense(problem.at(problem.point).product, problem.point)
+
+
+def hessian(
+    loss: Loss,
+    params: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    only: Selection = None,
+) -> Curvature:
+    """The second derivatives of ``loss(params)``, or of the mean of ``loss(params, batch)``.
+
+    Args:
+        batch_size: Rows at a time, which sets the memory. The default is all, which is fastest.
+        only: The leaves to analyse: a path pattern, a list of them, a tree of booleans or a
+            function giving one. The others are held fixed.
+
+    >>> print(jn.hessian(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0]).dense() + 0)
+    [[ 0. -2.]
+     [-2.  0.]]
+    """
+    return Curvature(Problem.of(loss, params, data, batch_size, only))
+
+
+def gauss_newton(
+    model: Callable[..., Tree],
+    params: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    loss: Loss | None = None,
+    only: Selection = None,
+) -> Curvature:
+    """Jᵀ·H·J, with J the Jacobian of ``model`` and H the Hessian of ``loss`` in the outputs.
+
+    The functions are ``model(params, batch)`` and ``loss(outputs, batch)``, without the batch where
+    there is no data. By default the outputs are residuals and the loss is half their sum of
+    squares, for each row. The matrix has no negative eigenvalues if the loss is convex.
+
+    >>> print(jn.gauss_newton(lambda w: 1 - w[0] * w[1], [1, 2]).dense())
+    [[4. 2.]
+     [2. 1.]]
+    """
+    functions = as_pytree_function(model), as_pytree_function(loss or _half_squares)
+    return hessian(Partial(_through_linear_model, *functions), params, data, batch_size, only=only)
+
+
+def _half_squares(residuals: Tree, batch: Tree = None) -> jax.Array:
+    return _tree.dot(residuals, residuals) / (2 * _data.rows_in(batch))
+
+
+def _through_linear_model(model: Any, loss: Loss, params: Tree, *batch: Tree) -> jax.Array:
+    """The loss with the model replaced by its tangent. Its Hessian is the Gauss–Newton matrix."""
+    moving = _tree.float_arrays(params)
+    anchor = jax.lax.stop_gradient(moving)
+    shift = each(lambda x, x0: x - x0, moving, anchor)
+    outputs, change = jax.jvp(lambda x: model(_tree.merge(x, params), *batch), (anchor,), (shift,))
+    return loss(each(lambda y, dy: y + dy, outputs, change), *batch)
