@@ -51,7 +51,7 @@ def main():
     ]:
         job = mlp(*sizes), digits(), epochs, batch_size
         runs = [functools.partial(run, *job) for run in (fit, optax_loop)]
-        times = *versus(*race(*runs)), *versus(*cold_race(*runs, rounds=3))
+        times = *versus(*race(*runs, rounds=11)), *versus(*cold_race(*runs))
         row("-".join(map(str, sizes)), batch_size, epochs, *times)
 
 

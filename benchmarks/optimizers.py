@@ -79,7 +79,7 @@ def main(names):
         for name in names:
             ours, peer = (Stepper(library, name, params, grads) for library in (jn, optax))
             compiles = cold_race(ours.compile, peer.compile)
-            steps = race(ours.step, peer.step, rounds=15)
+            steps = race(ours.step, peer.step, rounds=11)
             row(name, *versus(*steps), *versus(*compiles), ours.memory(), peer.memory())
 
     table("Adam without jit", "Tree", "Step", "optax", "speed-up", "First", "optax", "speed-up")

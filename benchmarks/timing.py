@@ -17,17 +17,15 @@ def seconds(run, calls=1):
     return (time.perf_counter() - start) / calls
 
 
-def race(*runs, rounds=7, least=0.05):
+def race(*runs, rounds=7, least=0.05, warm_up=2):
     """The best warm time of each run. They take turns, each turn lasting ``least`` or more."""
-    for run in runs:
-        seconds(run)
-    calls = [max(1, round(least / seconds(run))) for run in runs]
+    calls = [max(1, round(least / min(seconds(run) for _ in range(warm_up)))) for run in runs]
     return _alternate(
         [lambda r=r, n=n: seconds(r, n) for r, n in zip(runs, calls, strict=True)], rounds
     )
 
 
-def cold_race(*runs, rounds=5):
+def cold_race(*runs, rounds=3):
     """The best time of each run when it starts with none of JAX's caches."""
 
     def cold(run):

@@ -123,9 +123,12 @@ def magnitude(x: jax.Array) -> jax.Array:
 def reciprocal_scale(largest: jax.Array) -> jax.Array:
     """A constant, finite and positive factor that brings numbers up to ``largest`` close to 1."""
     tiny = jnp.finfo(largest.dtype).tiny
-    factor = jax.lax.stop_gradient(1 / jnp.clip(nonzero(largest), tiny, 0.5 / tiny))
-    # XLA would multiply constant factors with each other first, and overflow.
-    return jax.lax.optimization_barrier(factor)
+    return jax.lax.stop_gradient(1 / jnp.clip(nonzero(largest), tiny, 0.5 / tiny))
+
+
+def rescaled(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """x·factor, about to be squared. For a constant x, XLA would square each part and overflow."""
+    return jax.lax.optimization_barrier(x * factor)
 
 
 def plus(x: jax.Array, offset: Any) -> jax.Array:
@@ -179,7 +182,7 @@ def norm_in_units(tree: Tree) -> tuple[jax.Array, jax.Array]:
     squares = jax.lax.cond(
         unit == 1,
         lambda: squares,
-        lambda: widen(total(each(lambda x: abs_square(x * (1 / unit)), tree))),
+        lambda: widen(total(each(lambda x: abs_square(rescaled(x, 1 / unit)), tree))),
     )
     return sqrt(squares), unit
 

@@ -170,7 +170,7 @@ def contour(
         position = np.asarray(getattr(point, "params", point), float)
         kind = classify(f, position).kind
         marks[kind] = ax.scatter(
-            *position, marker=_MARKERS[kind], s=70, c="gold", ec="black", zorder=3
+            position[0], position[1], marker=_MARKERS[kind], s=70, c="gold", ec="black", zorder=3
         )
     _legend(
         ax, entries + [(mark, kind.name.lower().replace("_", " ")) for kind, mark in marks.items()]

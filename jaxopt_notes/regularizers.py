@@ -231,7 +231,7 @@ def group_lasso(
 def _lengths(block: Block) -> tuple[jax.Array, jax.Array]:
     """The groups' norms times a factor that keeps their squares in range, and that factor."""
     factor = _tree.reciprocal_scale(block.max(jax.lax.stop_gradient(abs(block.values))))
-    return _tree.sqrt(block.sum(abs_square(block.values * factor))), factor
+    return _tree.sqrt(block.sum(abs_square(_tree.rescaled(block.values, factor)))), factor
 
 
 def _group_value(tree: Tree, strength: Any, grouping: ByAxis | ById) -> jax.Array:

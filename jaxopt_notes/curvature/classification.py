@@ -94,7 +94,9 @@ def report(
     zero = jnp.full(2, found.zero)
     if curvature_tolerance is None:
         zero += jax.lax.cond(
-            near & (slope > 0), lambda: _drift(problem, x, found), lambda: jnp.zeros_like(zero)
+            near & (slope > 0),
+            lambda: _drift(problem, x, local.gradient, found),
+            lambda: jnp.zeros_like(zero),
         )
     kind, doubt = evidence.verdict(found.ends, found.settled, zero, found.doubt)
 
@@ -118,14 +120,23 @@ def report(
     )
 
 
-def _drift(problem: Problem, x: jax.Array, found: evidence.Evidence) -> jax.Array:
+def _drift(
+    problem: Problem, x: jax.Array, gradient: jax.Array, found: evidence.Evidence
+) -> jax.Array:
     """How far each extreme eigenvalue may be from its value at the critical point itself.
 
     Just beside the flat point of x³ the curvature is positive, yet there is no minimum. A Newton
     step shows that: it halves the curvature, and the steps after it would add as much again.
     """
-    there = jax.lax.map(
-        lambda v: problem.second_derivative(x + found.newton_step, v), found.vectors
-    )
-    change = abs(there - found.ends)
+
+    def curvature_there(end: tuple[jax.Array, jax.Array]) -> jax.Array:
+        value, vector = end
+        # The Newton step is held back along faint curvature; here it has to go the whole way.
+        missing = jnp.where(
+            abs(value) > found.zero, -(vector @ gradient) / value - vector @ step, 0
+        )
+        return problem.second_derivative(x + step + missing * vector, vector)
+
+    step = found.newton_step
+    change = abs(jax.lax.map(curvature_there, (found.ends, found.vectors)) - found.ends)
     return jnp.where(change > found.zero, 4 * change, 0)

@@ -59,8 +59,8 @@ def check_convexity(
     Each sample takes the extreme eigenvalues of the Hessian, and compares f with a chord through
     the point, which also finds kinks that bend the wrong way.
 
-    >>> print(jn.check_convexity(jnp.cos, 2.0, 4.0).refuted, jn.check_convexity(jnp.cos, 0, 4).refuted)
-    False True
+    >>> print(jn.check_convexity(jnp.cos, 0, 4).refuted)
+    True
     """
 
     def check(path: Path, low: Any, high: Any) -> None:

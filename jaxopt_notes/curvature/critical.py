@@ -38,7 +38,7 @@ _VERDICTS = {
 _NEXT_STEPS = {
     Kind.MINIMUM: "for a lower loss, start elsewhere or change the model.",
     Kind.DEGENERATE: "look at the loss along .direction with plots.loss_slice.",
-    Kind.NOT_STATIONARY: "train on; if the loss only jitters, lower the rate or use larger batches.",
+    Kind.NOT_STATIONARY: "train on; if the loss only jitters, lower the rate or enlarge the batch.",
     Kind.UNDETERMINED: "raise max_products, or use method='dense' or float64.",
 }
 
@@ -80,7 +80,7 @@ class Point:
     def _describe(self) -> str:
         if np.isnan(self.smallest):
             return (
-                f"Undetermined: the loss ({self.value:.6g}) or its derivatives are NaN or infinite.\n"
+                f"Undetermined: the loss ({self.value:.6g}) or a derivative is NaN or infinite.\n"
                 "  Next: check the data and the parameters for NaN, and the loss for log(0) or √0."
             )
         low, high = f"{self.smallest:.4g}", f"{self.largest:.4g}"

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_notes import _data, _tree
 from jaxopt_notes._compile import compiled
+from jaxopt_notes._convolutions import with_fast_convolutions
 from jaxopt_notes._objective import Loss, Objective, split
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Path, Tree, each
@@ -25,14 +26,14 @@ _ROWS_PER_BLOCK = 32
 
 
 def precise(fn: Callable[P, R]) -> Callable[P, R]:
-    """Compile ``fn`` with full precision in matrix products, which accelerators lower by default."""
+    """Compile ``fn`` with full precision in matrix products, which accelerators would lower."""
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 
-    return compiled(run)
+    return compiled(with_fast_convolutions(run))
 
 
 class Local(NamedTuple):

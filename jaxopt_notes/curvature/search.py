@@ -16,7 +16,7 @@ from jaxopt_notes.curvature.evidence import Spectrum, Standard
 from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
 
 _STEPS_PER_START = 100
-_FARTHEST = 1e4  # times max(1, ‖x0‖): a climb that gets this far has left the landscape
+_FARTHEST = 1e3  # times max(1, ‖x0‖): a climb that gets this far has left the landscape
 
 
 @result
@@ -48,13 +48,13 @@ class Search:
 
 
 def find_critical_point(
-    f: Loss, x0: Tree, index: int = 1, *, max_steps: int = 1000, seed: Seed = 0
+    f: Loss, x0: Tree, index: int = 1, *, max_steps: int = 5000, seed: Seed = 0
 ) -> Search:
     """Search from ``x0`` for a stationary point whose Hessian has ``index`` negative eigenvalues.
 
     It climbs along the lowest ``index`` eigenvectors and descends along the rest, within a trust
     region, and ends as Newton's method (eigenvector following; Cerjan and Miller, 1981). A climb
-    that leads nowhere is retried from a random point near ``x0``. Each step forms the dense Hessian.
+    that leads nowhere is retried from a random point near ``x0``. Each step forms the Hessian.
 
     >>> found = jn.find_critical_point(lambda p: jnp.cos(p[0]) + p[1] ** 2, [2.0, 1.0], index=1)
     >>> print(found.point.kind.name, abs(found.params).round(4))
@@ -112,7 +112,7 @@ def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tup
         lost = ~(_tree.norm(here.x - x0) < _FARTHEST * unit) | ~jnp.isfinite(here.distance)
         lost |= walk.steps_from_start >= _STEPS_PER_START * jnp.where(here.distance <= 1, 2, 1)
         noise = jax.random.normal(jax.random.fold_in(key, walk.starts), x0.shape, x0.dtype)
-        anew = x0 + noise * unit * (walk.starts + 1) / (4 * x0.size**0.5)
+        anew = x0 + noise * unit * 2 ** (walk.starts % 4) / (4 * x0.size**0.5)
         step = _step(old, index, walk.trust)
         there = look(jnp.where(lost, anew, here.x + step @ old.vectors))
 

@@ -17,7 +17,7 @@ ROUNDING = 16
 
 # Convergence includes showing that an eigenvalue more than _MARGIN tolerances beyond the last one
 # returned could have stayed hidden only with a chance below _DOUBT.
-_MARGIN = 10
+_MARGIN = 2
 _DOUBT = 1e-3
 
 

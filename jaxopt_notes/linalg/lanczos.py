@@ -51,7 +51,7 @@ class Krylov(NamedTuple):
 
 
 def rows_within(max_bytes: float, wanted: int, needed: int, like: jax.Array) -> int:
-    """How many rows the basis may have. A row takes itself, its image, and half a row to restart."""
+    """How many rows the basis may have. Each takes itself, its image, and half to restart."""
     per_row = 2.5 * like.size * like.dtype.itemsize
     rows = min(wanted, like.size, int(max_bytes / per_row))
     if rows < min(needed, like.size):
@@ -101,7 +101,7 @@ def run(
     done: Callable[[Krylov], jax.Array],
     keep: int | None = None,
 ) -> Krylov:
-    """Extend the basis until ``done``. A full one is cut down to ``keep`` rows, if that is given."""
+    """Extend the basis until ``done``. A full one is cut down to ``keep`` rows, if given."""
 
     def step(space: Krylov) -> Krylov:
         if keep is not None:
@@ -227,30 +227,30 @@ def resolution(scale: jax.Array, eps: float | None = None) -> jax.Array:
 
 
 def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tuple[Any, Any, Any]:
-    """Split a vector into overlaps with the first rows, and a unit vector times a length."""
+    """Split a vector into a unit vector, its overlaps with the first rows, and the length left."""
 
-    def remove(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        vector, overlaps = carry
-        index = size - 1 - i
-        row = jax.lax.dynamic_index_in_dim(basis, index, keepdims=False)
-        overlap = row @ vector
-        return vector - overlap * row, overlaps.at[index].set(overlap)
+    def remove(vector: jax.Array, start: Any, count: int) -> tuple[jax.Array, jax.Array]:
+        rows = jax.lax.dynamic_slice_in_dim(basis, start, count)
+        found = jnp.where(start + jnp.arange(count) < size, rows @ vector, 0)
+        overlaps = jax.lax.dynamic_update_slice(jnp.zeros(len(basis), found.dtype), found, [start])
+        return vector - found @ rows, overlaps
+
+    def normalized(vector: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        left = jnp.sqrt((vector * vector).sum())
+        return vector / _tree.nonzero(left), length * left, left
 
     def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         vector, overlaps, length, _, sweeps = carry
-        # The last two rows hold nearly all of a Lanczos vector's overlap, so they go first alone.
-        rows = jnp.where(sweeps == 0, jnp.minimum(size, 2), size)
-        vector, found = jax.lax.fori_loop(0, rows, remove, (vector, jnp.zeros_like(overlaps)))
-        left = jnp.sqrt((vector * vector).sum())
-        again = (sweeps == 0) | ((left < 0.7) & (left > 0) & (sweeps < 4))
-        return (
-            vector / _tree.nonzero(left),
-            overlaps + length * found,
-            length * left,
-            again,
-            sweeps + 1,
-        )
+        vector, found = remove(vector, 0, len(basis))
+        vector, remaining, left = normalized(vector, length)
+        # If most of the vector cancelled, its rounding errors are large and need another sweep.
+        again = (left < 0.7) & (left > 0) & (sweeps < 3)
+        return vector, overlaps + length * found, remaining, again, sweeps + 1
 
+    # The last two rows hold nearly all of a Lanczos vector's overlap. With those removed first,
+    # one sweep over the basis is usually enough.
     factor = _tree.reciprocal_scale(abs(vector).max())
-    start = vector * factor, jnp.zeros(len(basis), vector.dtype), 1 / factor, jnp.array(True), 0
+    vector, found = remove(vector * factor, jnp.maximum(size - 2, 0), min(2, len(basis)))
+    vector, length, _ = normalized(vector, 1 / factor)
+    start = vector, found / factor, length, jnp.array(True), 0
     return jax.lax.while_loop(lambda carry: carry[3], sweep, start)[:3]

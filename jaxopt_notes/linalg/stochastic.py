@@ -44,7 +44,7 @@ def quadrature(
 def diagonal_and_trace(
     product: Product, like: jax.Array, probes: int, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Hutchinson's estimates of the diagonal, with the trace appended; and their standard errors."""
+    """Hutchinson's estimate of the diagonal with the trace appended, and the standard errors."""
 
     def step(carry: tuple[jax.Array, jax.Array], seen: jax.Array) -> tuple[Any, None]:
         mean, spread = carry  # Welford's update, on the root so that no square overflows

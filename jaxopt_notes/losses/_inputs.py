@@ -62,8 +62,9 @@ class Domain(NamedTuple):
 
 
 def _is_distribution(p: Any) -> Any:
-    # The slack is for half precision and for probabilities that were written with few digits.
-    return (p.min(-1, keepdims=True) >= 0) & (abs(p.sum(-1, keepdims=True) - 1) < 0.02)
+    """The slack is for half precision and for probabilities written with few digits."""
+    spoiled_if_negative = p.__array_namespace__().minimum(p, 1e30 * p)
+    return abs(spoiled_if_negative.sum(-1, keepdims=True) - 1) < 0.02
 
 
 SIGNS = Domain("−1 or +1", lambda y: abs(y) == 1)

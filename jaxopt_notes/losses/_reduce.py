@@ -12,6 +12,9 @@ from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike, array
 
 Reduction = Literal["mean", "sum", "none"]
 
+LARGE = 2**14
+"""From this many numbers on, a pass over them costs more than a branch that avoids it."""
+
 
 class Counted(NamedTuple):
     """What a formula returns when its examples do not each count as 1 in the mean."""
@@ -65,7 +68,7 @@ def _reduced(
         factor = weights
         if factor is not None:
             if reduction == "mean":  # the mean does not depend on the weights' scale
-                factor = factor / _tree.nonzero(jax.lax.stop_gradient(factor.max(initial=0)))
+                factor = factor * _tree.reciprocal_scale(factor.max(initial=0))
             losses = factor * _excused(losses, factor)
             counts = jnp.broadcast_to(factor if counts is None else factor * counts, losses.shape)
         return losses, max(losses.size, 1) if counts is None else _tree.nonzero(counts.sum())
@@ -76,15 +79,17 @@ def _reduced(
     losses, divisor = terms(*inputs)
     mean = losses.sum() / divisor
 
-    def without_overflow(_: jax.Array, inputs: list[jax.Array]) -> jax.Array:
-        unit = 2.0**32
-        losses, divisor = terms(*([x / unit for x in inputs] if degree else inputs))
-        return (losses / divisor).sum() * unit**degree
+    # If the sum overflows, the terms are divided first; if they may overflow too, the inputs are.
+    plain, losses, divisor, inputs = jax.lax.stop_gradient((mean, losses, divisor, inputs))
 
-    plain, inputs = jax.lax.stop_gradient((mean, inputs))
-    return _valued(
-        mean, jax.lax.cond(jnp.isfinite(plain), lambda m, _: m, without_overflow, plain, inputs)
-    )
+    def without_overflow() -> jax.Array:
+        unit = 2.0**32
+        scaled = terms(*[x / unit for x in inputs])[0] if degree else losses
+        return (scaled / divisor).sum() * unit**degree
+
+    if losses.size < LARGE:
+        return _valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
+    return _valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
 
 
 @jax.custom_jvp

@@ -60,8 +60,12 @@ def cosine_embedding(
     return reduced(_cosine, _pairs(first, second, labels), weights, reduction, margin=margin)
 
 
+def _near_one(x: jax.Array) -> jax.Array:
+    return _tree.rescaled(x, _tree.reciprocal_scale(abs(x).max(-1, keepdims=True)))
+
+
 def _cosine(a: jax.Array, b: jax.Array, labels: jax.Array, margin: jax.Array) -> jax.Array:
-    a, b = (x * _tree.reciprocal_scale(abs(x).max(-1, keepdims=True)) for x in (a, _tree.widen(b)))
+    a, b = _near_one(a), _near_one(_tree.widen(b))
     squares = (a * a).sum(-1) * (b * b).sum(-1)
     cosine = (a * b).sum(-1) * jax.lax.rsqrt(_tree.nonzero(squares)) * (squares != 0)
     return _by_label(labels, 1 - cosine, cosine - margin)

@@ -7,7 +7,7 @@ from jaxopt_notes import _checks, _tree
 from jaxopt_notes.losses import _inputs
 from jaxopt_notes.losses._inputs import DISTRIBUTIONS, PROBABILITIES, WEIGHTS, ArrayLike, alike
 from jaxopt_notes.losses._reduce import Counted, Reduction, product, reduced
-from jaxopt_notes.losses._stable import log_softmax, softplus, surprisal
+from jaxopt_notes.losses._stable import log_softmax, softplus_pair, step, surprisal
 
 
 def binary_cross_entropy(
@@ -63,9 +63,8 @@ def sigmoid_cross_entropy(
 
 def _sigmoid_cross_entropy(x: jax.Array, t: jax.Array, positive: jax.Array | None) -> jax.Array:
     t = t.astype(x.dtype)
-    return product(t if positive is None else positive * t, softplus(-x)) + product(
-        1 - t, softplus(x)
-    )
+    if_one, if_zero = softplus_pair(x)
+    return product(t if positive is None else positive * t, if_one) + product(1 - t, if_zero)
 
 
 def cross_entropy(
@@ -102,10 +101,10 @@ def _cross_entropy(
     ignored: jax.Array | None,
     smoothing: jax.Array | None,
 ) -> jax.Array | Counted:
-    if ignored is not None:  # padding may hold anything, even a row of −∞
-        logits = jnp.where((labels == ignored)[..., None], 0, logits)
-    losses, spread = surprisal(logits, labels), None
+    kept = None if ignored is None else labels != ignored
+    losses, spread = surprisal(logits, labels, kept), None
     if smoothing is not None:
+        logits = logits if kept is None else jnp.where(kept[..., None], logits, 0)
         possible = logits > -jnp.inf
         logs = jnp.where(possible, log_softmax(logits), 0)
         logs = logs if class_weights is None else logs * class_weights
@@ -220,8 +219,8 @@ def kl(
 
 
 def _kl(p: jax.Array, q: jax.Array) -> jax.Array:
-    absent = (p == 0) & ~jnp.isnan(q)
-    return (p * (jnp.log(jnp.where(absent, 1, p)) - jnp.log(jnp.where(absent, 1, q)))).sum(-1)
+    present = step(p)
+    return (p * (jnp.log(p + (1 - present)) - jnp.log(q * present + (1 - present)))).sum(-1)
 
 
 def _kl_of_logs(log_p: jax.Array, log_q: jax.Array) -> jax.Array:

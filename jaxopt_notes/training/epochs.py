@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _data, _tree
 from jaxopt_notes._compile import compiled
+from jaxopt_notes._convolutions import with_fast_convolutions
 from jaxopt_notes._objective import Objective
 from jaxopt_notes._results import Status
 from jaxopt_notes._tree import Tree, each
@@ -83,6 +84,7 @@ def _epoch(job: Job, before: Progress) -> tuple[Progress, jax.Array]:
 
 
 @functools.partial(compiled, donate_first=True)
+@with_fast_convolutions
 def advance(progress: Progress, job: Job, epochs: Any, room: int) -> tuple[Progress, jax.Array]:
     """Train for some epochs, whose losses fill the start of an array of length ``room``."""
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import cloudpickle
 import jax
@@ -17,7 +17,7 @@ from jaxopt_notes.transforms.rules import Role, Rule
 from jaxopt_notes.transforms.settings import Schedulable, Signature
 
 P = ParamSpec("P")
-Link = optax.GradientTransformation
+Link: TypeAlias = optax.GradientTransformation
 """One of our transformations, or one of optax's."""
 
 

@@ -200,3 +200,20 @@ def test_complex_residuals():
     assert jn.losses.mse(3 + 4j, 0) == 25
     with pytest.raises(TypeError, match="real inputs"):
         jn.losses.huber(1j, 0)
+
+
+@pytest.mark.parametrize("spread", [1, 100], ids=["ordinary", "overflowing"])
+def test_large_inputs_take_a_shortcut_to_the_same_numbers(spread):
+    rng = np.random.default_rng(0)
+    logits, labels = spread * rng.standard_normal((40, 500), "f"), rng.integers(500, size=40)
+    logits[0, labels[0]], logits[1, labels[1] - 1], logits[2], labels[2] = 40, -INF, np.nan, -1
+
+    def total(logits, labels):
+        each = jn.losses.cross_entropy(logits, labels, reduction="none", ignore_label=-1)
+        return each.sum(), each
+
+    gradient, each = jax.grad(total, has_aux=True)(logits, labels)
+    by_row = jax.vmap(jax.grad(total, has_aux=True))(logits, labels)
+    np.testing.assert_allclose(each, by_row[1], rtol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(gradient, by_row[0], rtol=1e-4, atol=1e-30, equal_nan=False)
+    assert jn.losses.mse(np.full(20_000, 1e19), np.zeros(20_000)) == pytest.approx(1e38, rel=1e-5)
