@@ -7,7 +7,7 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/escape_a_saddle.py
 
 test: .venv/test.installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/lint.installed .venv/plots.installed
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Settings shared by the tests and by the examples in docstrings."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -10,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import jaxopt_notes as jn
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
 matplotlib.use("Agg")
 
 settings.register_profile(
@@ -26,6 +29,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _names_in_docstrings(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, jn=jn)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _independent_modules():
+    """JAX remembers a captured NumPy array in the precision that was on when it was traced."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

@@ -3,15 +3,17 @@
 import importlib
 from types import ModuleType
 
-from jaxopt_notes import curvature, losses, optimizers, regularizers, training, transforms
+from jaxopt_notes import curvature, losses, optimizers, regularizers, solvers, training, transforms
 from jaxopt_notes._results import Status
 from jaxopt_notes.curvature import *
 from jaxopt_notes.optimizers import *
+from jaxopt_notes.solvers import *
 from jaxopt_notes.training import *
 from jaxopt_notes.transforms import *
 
 __all__ = ["Status", "losses", "regularizers"]
-__all__ += curvature.__all__ + optimizers.__all__ + training.__all__ + transforms.__all__
+__all__ += curvature.__all__ + optimizers.__all__ + solvers.__all__
+__all__ += training.__all__ + transforms.__all__
 
 
 def __getattr__(name: str) -> ModuleType:

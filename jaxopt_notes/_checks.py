@@ -13,6 +13,9 @@ from jaxopt_notes._tree import is_array, is_complex, is_float, is_integer, is_tr
 
 Seed = int | jax.Array
 
+MAX_BYTES = 2.0**31
+"""The default budget for a dense matrix, or for a Lanczos basis."""
+
 
 class Range(NamedTuple):
     """The values that a real setting may take. Calling it checks a value and returns it."""
@@ -57,6 +60,15 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 def one_of(name: str, value: Any, options: Collection[str]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
+
+
+def matrix_fits(rows: int, columns: int, dtype: Any, advice: str, limit: float = MAX_BYTES) -> None:
+    needed = rows * columns * np.dtype(dtype).itemsize
+    if needed > limit:
+        raise ValueError(
+            f"a dense {rows:,} × {columns:,} matrix takes {needed:.3g} bytes, and the limit is "
+            f"{limit:.3g}; {advice}"
+        )
 
 
 def as_key(name: str, seed: Any) -> jax.Array:

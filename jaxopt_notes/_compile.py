@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
+from jaxopt_notes._convolutions import with_fast_convolutions
 from jaxopt_notes._tree import Tree, is_array
 
 P = ParamSpec("P")
@@ -55,3 +56,14 @@ def compiled(fn: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R
         return program(skeleton)(args[:donate_first], numbers)
 
     return call
+
+
+def precise(fn: Callable[P, R]) -> Callable[P, R]:
+    """Compile ``fn`` with full precision in matrix products, which accelerators would lower."""
+
+    @functools.wraps(fn)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    return compiled(with_fast_convolutions(run))

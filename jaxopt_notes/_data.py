@@ -73,9 +73,7 @@ def shuffled(key: jax.Array, rows: int) -> jax.Array:
     def swap_or_not(x: jax.Array, draw: jax.Array) -> tuple[jax.Array, None]:
         pivot, salt = draw[0] % rows, draw[1]
         partner = jnp.where(x <= pivot, pivot - x, pivot + rows - x)
-        coin = jnp.maximum(x, partner) ^ salt
-        for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's constants
-            coin = (coin ^ (coin >> 15)) * np.uint32(multiplier)
+        coin = _tree.scrambled(jnp.maximum(x, partner) ^ salt)
         return jnp.where(coin >> 31, partner, x), None
 
     draws = jax.random.bits(key, (rows.bit_length() + 24, 2), np.uint32)

@@ -1,5 +1,6 @@
 """Ways to divide the numbers of a parameter tree into groups."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ class ByAxis(NamedTuple):
             )
 
         leaves, structure = jax.tree.flatten_with_path(tree)
-        return [block(*leaf) for leaf in leaves], structure.unflatten
+        return [block(*leaf) for leaf in leaves], functools.partial(jax.tree.unflatten, structure)
 
 
 class ById(NamedTuple):

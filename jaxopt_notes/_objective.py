@@ -41,6 +41,13 @@ def split(params: Tree, only: Selection = None) -> tuple[Tree, Tree]:
     return moving, _tree.without(params, moving)
 
 
+def checked_scalar(value: Any) -> jax.Array:
+    if not _tree.is_float(value) or _tree.is_complex(value) or jnp.ndim(value):
+        found = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
+        raise TypeError(f"the function must return one real floating-point scalar, not {found}")
+    return jnp.asarray(value)
+
+
 def as_pytree_function(fn: Any) -> Any:
     """A function that can be part of an argument of ``jax.jit``."""
     if not callable(fn):
@@ -70,11 +77,7 @@ class Objective:
     def on(self, moving: Tree, batch: Tree) -> jax.Array:
         """The loss on one batch."""
         params = self.whole(moving)
-        value = self.loss(params) if self.data is None else self.loss(params, batch)
-        if not _tree.is_float(value) or _tree.is_complex(value) or jnp.ndim(value):
-            found = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
-            raise TypeError(f"the loss must return one real floating-point scalar, not {found}")
-        return jnp.asarray(value)
+        return checked_scalar(self.loss(params) if self.data is None else self.loss(params, batch))
 
     def mean(self, per_batch: Callable[[Tree], Tree], zero: Tree) -> Tree:
         """The mean over all rows of a batch mean that is shaped as ``zero``."""

@@ -23,6 +23,24 @@ class Status(enum.IntEnum):
     """No step makes progress in this precision."""
     NON_FINITE = 3
     """A value or a derivative was NaN or infinite."""
+    UNBOUNDED = 4
+    """The function seems to fall without limit."""
+    NEGATIVE_CURVATURE = 5
+    """A matrix that had to be positive definite is not."""
+
+
+class HasStatus:
+    """A result whose ``code`` field is a ``Status``."""
+
+    code: jax.Array
+
+    @property
+    def status(self) -> Status:
+        return member(Status, self.code)
+
+    @property
+    def success(self) -> Any:
+        return self.status == Status.SUCCESS
 
 
 @dataclass_transform(frozen_default=True)
@@ -30,13 +48,13 @@ def result(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree that prints what its ``_describe`` returns.
 
     ``_describe`` sees one concrete result. A traced one, or a batch from ``vmap``, shows its
-    fields instead; the first field must be a scalar in a single result, or have ``_rank`` axes.
+    fields instead; the first field must be a scalar in a single result.
     """
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
     show_fields, first = cls.__repr__, next(iter(cls.__annotations__))
 
     def show(self: Any) -> str:
-        single = getattr(getattr(self, first), "ndim", None) == getattr(self, "_rank", 0)
+        single = getattr(getattr(self, first), "ndim", None) == 0
         return self._describe() if single and not is_traced(self) else show_fields(self)
 
     cls.__repr__ = show  # type: ignore[method-assign]

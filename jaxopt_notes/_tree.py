@@ -153,6 +153,22 @@ def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[ja
     return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / nonzero(root))
 
 
+@jax.custom_jvp
+def valued(expression: jax.Array, value: jax.Array) -> jax.Array:
+    """``value``, with the derivatives of ``expression``."""
+    return value
+
+
+valued.defjvp(lambda primals, tangents: (valued(*primals), tangents[0]))
+
+
+def scrambled(x: jax.Array) -> jax.Array:
+    """A quick hash of 32-bit integers, whose high bits look random. The constants are Murmur's."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ (x >> 15)) * np.uint32(multiplier)
+    return x
+
+
 def total(tree: Tree) -> jax.Array:
     """The sum of every number in a tree."""
     return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_notes import _data, _tree
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.curvature import Density, Eigenpairs, Kind, Point, classify
-from jaxopt_notes.curvature.problem import Problem, precise
+from jaxopt_notes.curvature.problem import Problem
 
 try:
     from matplotlib import pyplot

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import Seed
+from jaxopt_notes._checks import MAX_BYTES, Seed
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.curvature import evidence
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
-from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
+from jaxopt_notes.curvature.problem import Problem
 
 _DENSE_UP_TO = 1024  # further than for eigenpairs, since the dense path always has a verdict
 

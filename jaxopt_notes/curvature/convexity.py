@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._checks import Seed
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss, as_parameters
 from jaxopt_notes._results import result
 from jaxopt_notes._tree import Path, Tree
-from jaxopt_notes.curvature.problem import Problem, dense, precise
+from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.linalg import eigen, lanczos, stochastic
+from jaxopt_notes.linalg.dense import matrix_of
 
 _PRODUCTS_PER_SAMPLE = 64
 
@@ -91,7 +93,7 @@ def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tupl
         points = chord(key)
         product = problem.at(points[0]).product
         if low.size <= _PRODUCTS_PER_SAMPLE:
-            values, _ = eigen.eigh(dense(product, low))
+            values, _ = eigen.eigh(matrix_of(product, low))
         else:
             values, _ = stochastic.quadrature(
                 product, low, _PRODUCTS_PER_SAMPLE, jax.random.fold_in(key, 1)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import Seed
+from jaxopt_notes._checks import MAX_BYTES, Seed
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
+from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.linalg import eigen
 
 _TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well

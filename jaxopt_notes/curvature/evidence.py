@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes.curvature.critical import Kind
-from jaxopt_notes.curvature.problem import Local, dense
+from jaxopt_notes.curvature.problem import Local
 from jaxopt_notes.linalg import eigen, lanczos
+from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.lanczos import Krylov
 
 _DOUBT = 1e-6  # the chance, at most, that a verdict of "no such eigenvalue" is wrong
@@ -89,7 +90,7 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, local: Local, standard: Standard) -> "Spectrum":
-        matrix = dense(local.product, local.gradient)
+        matrix = matrix_of(local.product, local.gradient)
         values, vectors = eigen.eigh(matrix)
         zero = standard.zero(abs(values).max(), abs(matrix - matrix.T).max())
         floor = standard.floor(values[jnp.array([0, -1])], zero)

@@ -9,12 +9,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxopt_notes import _checks, _data, _tree
-from jaxopt_notes._checks import Seed, as_key, count
+from jaxopt_notes._checks import MAX_BYTES, Seed, as_key, count
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss, as_pytree_function
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.curvature import spectra
-from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, dense, precise
+from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.eigen import SIGNS, Which
 
 Method = Literal["auto", "dense", "lanczos"]
@@ -142,7 +144,7 @@ class Curvature:
 
 
 @precise
-def _times_vector(problem: Problem, vector: jax.Array) -> jax.Array:
+def _times_vector(problem: Problem, vector: Any) -> jax.Array:
     return problem.at(problem.point).product(vector)
 
 
@@ -153,7 +155,7 @@ def _times_tree(problem: Problem, tree: Tree) -> Tree:
 
 @precise
 def _dense(problem: Problem) -> jax.Array:
-    return dense(problem.at(problem.point).product, problem.point)
+    return matrix_of(problem.at(problem.point).product, problem.point)
 
 
 def hessian(

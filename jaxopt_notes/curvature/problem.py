@@ -1,39 +1,17 @@
 """A loss near one point, as a function of one real vector."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
-from jaxopt_notes import _data, _tree
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._convolutions import with_fast_convolutions
+from jaxopt_notes import _checks, _data, _tree
+from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._objective import Loss, Objective, split
 from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Path, Tree, each
+from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.linalg.lanczos import Product
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-MAX_BYTES = 2.0**31
-"""The default budget for a dense matrix, or for a Lanczos basis."""
-
-_ROWS_PER_BLOCK = 32
-
-
-def precise(fn: Callable[P, R]) -> Callable[P, R]:
-    """Compile ``fn`` with full precision in matrix products, which accelerators would lower."""
-
-    @functools.wraps(fn)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.default_matmul_precision("highest"):
-            return fn(*args, **kwargs)
-
-    return compiled(with_fast_convolutions(run))
 
 
 class Local(NamedTuple):
@@ -45,10 +23,7 @@ class Local(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """An objective and a point. All is computed in float32 or wider.
-
-    The coordinates are those of ``ravel_pytree``; a complex number has two, side by side.
-    """
+    """An objective and a point. All is computed in float32 or wider."""
 
     objective: Objective
     params: Tree  # the moving leaves, in the user's dtypes
@@ -94,28 +69,11 @@ class Problem(NamedTuple):
         return self.flat(self.params)
 
     def flat(self, tree: Tree) -> jax.Array:
-        return self._raveled(tree)[0]
+        return Coordinates(self.params).flat(tree)
 
     def tree(self, vector: jax.Array) -> Tree:
         """The tree with the given coordinates, and ``None`` for each leaf that is not analysed."""
-
-        def restore(param: jax.Array, x: jax.Array) -> jax.Array:
-            return jax.lax.complex(x[..., 0], x[..., 1]) if _tree.is_complex(param) else x
-
-        return each(restore, self.params, self._raveled(self.params)[1](vector))
-
-    def _raveled(self, tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
-        def real(path: Path, param: Any, x: Any) -> jax.Array | None:
-            if param is None:
-                return None
-            x = jnp.asarray(x)
-            _tree.check_shape(path, "vector", x, param)
-            if _tree.is_complex(x) and not _tree.is_complex(param):
-                raise TypeError(f"leaf '{_tree.name_of(path)}' is real, but the vector is complex")
-            x = _tree.cast(x, _tree.widen(param).dtype)
-            return jnp.stack([x.real, x.imag], -1) if _tree.is_complex(x) else x
-
-        return ravel_pytree(jax.tree.map_with_path(real, self.params, tree, is_leaf=_tree.is_none))
+        return Coordinates(self.params).tree(vector)
 
     def _on(self, batch: Tree) -> Callable[[jax.Array], jax.Array]:
         return lambda x: self._wide.on(self.tree(x), batch).astype(x.dtype)
@@ -150,22 +108,5 @@ class Problem(NamedTuple):
         )
 
     def check_dense_fits(self, max_bytes: float) -> None:
-        needed = self.size**2 * self.dtype.itemsize
-        if needed > max_bytes:
-            raise ValueError(
-                f"a dense matrix for {self.size:,} parameters takes {needed:.3g} bytes, and "
-                f"max_bytes is {max_bytes:.3g}; eigenpairs(), density(), diagonal() and @ are "
-                "matrix-free and need none, and only= chooses fewer leaves"
-            )
-
-
-def dense(product: Product, like: jax.Array) -> jax.Array:
-    """The matrix of a product: what ``jax.hessian`` computes, but a block of rows at a time."""
-    size, block = like.size, min(like.size, _ROWS_PER_BLOCK)
-
-    def fill(index: jax.Array, matrix: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * block, size - block)
-        units = jax.nn.one_hot(start + jnp.arange(block), size, dtype=like.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(matrix, jax.vmap(product)(units), start, 0)
-
-    return jax.lax.fori_loop(0, -(-size // block), fill, jnp.zeros((size, size), like.dtype))
+        advice = "eigenpairs(), density(), diagonal() and @ need none; only= chooses fewer leaves"
+        _checks.matrix_fits(self.size, self.size, self.dtype, advice, max_bytes)

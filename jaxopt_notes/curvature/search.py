@@ -6,21 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import Seed
+from jaxopt_notes._checks import MAX_BYTES, Seed
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
-from jaxopt_notes._results import Status, member, result
+from jaxopt_notes._results import HasStatus, Status, result
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.curvature.classification import report
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.evidence import Spectrum, Standard
-from jaxopt_notes.curvature.problem import MAX_BYTES, Problem, precise
+from jaxopt_notes.curvature.problem import Problem
 
 _STEPS_PER_START = 100
 _FARTHEST = 1e3  # times max(1, ‖x0‖): a climb that gets this far has left the landscape
 
 
 @result
-class Search:
+class Search(HasStatus):
     """The outcome of ``find_critical_point``."""
 
     code: jax.Array
@@ -33,14 +34,6 @@ class Search:
     @property
     def value(self) -> jax.Array:
         return self.point.value
-
-    @property
-    def status(self) -> Status:
-        return member(Status, self.code)
-
-    @property
-    def success(self) -> Any:
-        return self.status == Status.SUCCESS
 
     def _describe(self) -> str:
         found = "Found a" if self.success else "Found NO"

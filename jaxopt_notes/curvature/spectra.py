@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_notes import _checks, _tree
+from jaxopt_notes._compile import precise
 from jaxopt_notes._results import result
 from jaxopt_notes._tree import Tree
-from jaxopt_notes.curvature.problem import Problem, dense, precise
+from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.linalg import eigen, stochastic
+from jaxopt_notes.linalg.dense import matrix_of
 
 _NOT_FINITE = "The loss or its derivatives are NaN or infinite here."
 
@@ -60,7 +62,7 @@ class Density:
     weights: jax.Array
     """They sum to 1, so Σ weight·f(node) estimates the mean of f over the eigenvalues."""
 
-    def __call__(self, at: Any, width: float | None = None) -> jax.Array:
+    def __call__(self, at: Any, width: Any = None) -> jax.Array:
         """The density smoothed by a Gaussian, whose ``width`` defaults to 1% of the range."""
         if width is None:
             width = 0.01 * jnp.maximum(jnp.ptp(self.nodes), _tree.nonzero(abs(self.nodes).max()))
@@ -109,7 +111,7 @@ def extreme_pairs(
     product = problem.at(x).product
     accuracy = eigen.Accuracy(eps**0.5 if tolerance is None else tolerance, eps)
     if is_dense:
-        return eigen.of_matrix(dense(product, x), k, which, accuracy)
+        return eigen.of_matrix(matrix_of(product, x), k, which, accuracy)
     return eigen.of_product(product, x, k, which, accuracy, max_products, max_bytes, key)
 
 
@@ -125,7 +127,7 @@ def density(problem: Problem, steps: int, probes: int, is_dense: bool, key: jax.
     x = problem.point
     product = problem.at(x).product
     if is_dense:
-        nodes, _ = eigen.eigh(dense(product, x))
+        nodes, _ = eigen.eigh(matrix_of(product, x))
         return Density(jnp.int32(x.size), nodes, jnp.full_like(nodes, 1 / x.size))
     nodes, weights = jax.lax.map(
         lambda key: stochastic.quadrature(product, x, steps, key), jax.random.split(key, probes)
@@ -140,7 +142,7 @@ def diagonal_and_trace(
     x = problem.point
     product = problem.at(x).product
     if is_dense:
-        diagonal = jnp.diag(dense(product, x))
+        diagonal = jnp.diag(matrix_of(product, x))
         mean = jnp.append(diagonal, diagonal.sum())
         error, products = 0 * abs(mean), jnp.int32(x.size)
     else:

@@ -3,11 +3,12 @@
 import jax
 
 from jaxopt_notes import _data
+from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._results import result
 from jaxopt_notes._tree import Tree, norm
 from jaxopt_notes.curvature.operators import Curvature, hessian
-from jaxopt_notes.curvature.problem import Problem, precise
+from jaxopt_notes.curvature.problem import Problem
 
 
 @result

@@ -88,17 +88,8 @@ def _reduced(
         return (scaled / divisor).sum() * unit**degree
 
     if losses.size < LARGE:
-        return _valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
-    return _valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
-
-
-@jax.custom_jvp
-def _valued(expression: jax.Array, value: jax.Array) -> jax.Array:
-    """``value``, with the derivatives of ``expression``."""
-    return value
-
-
-_valued.defjvp(lambda primals, tangents: (_valued(*primals), tangents[0]))
+        return _tree.valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
+    return _tree.valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
 
 
 def _aligned(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:

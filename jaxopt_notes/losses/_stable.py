@@ -41,7 +41,7 @@ def log_softmax(logits: jax.Array) -> jax.Array:
 
 
 @log_softmax.defjvp
-def _log_softmax_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _log_softmax_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[jax.Array, jax.Array]:
     logs = log_softmax(*primals)
     return logs, tangents[0] - (jnp.exp(logs) * tangents[0]).sum(-1, keepdims=True)
 

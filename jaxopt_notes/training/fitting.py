@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._checks import Seed
 from jaxopt_notes._objective import Loss, Objective, split
-from jaxopt_notes._results import Status, member, result
+from jaxopt_notes._results import HasStatus, Status, result
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.training.epochs import Job, Progress, advance, start
 from jaxopt_notes.transforms import chain, proximal
@@ -29,8 +29,8 @@ class History(NamedTuple):
 
 
 @result
-class Run:
-    """The outcome of ``fit``."""
+class Run(HasStatus):
+    """The outcome of ``fit``. Its status is ``SUCCESS`` if all epochs ran, else ``NON_FINITE``."""
 
     epochs: jax.Array
     """How many epochs ended with finite numbers."""
@@ -38,15 +38,6 @@ class Run:
     """The parameters after the last of those epochs, in the dtypes that were given."""
     history: History
     code: jax.Array
-
-    @property
-    def status(self) -> Status:
-        """``SUCCESS`` if all epochs ran, or ``NON_FINITE`` if training stopped at NaN or inf."""
-        return member(Status, self.code)
-
-    @property
-    def success(self) -> Any:
-        return self.status == Status.SUCCESS
 
     def _describe(self) -> str:
         losses = self.history.train_loss[: self.epochs]

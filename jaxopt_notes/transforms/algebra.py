@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes._tree import Path, Tree, each, is_complex
-from jaxopt_notes.transforms.rules import Role, Rule, counted, role_of
+from jaxopt_notes.transforms.rules import Role, Rule, counted, outdated, role_of
 from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
 
 
@@ -71,14 +71,18 @@ def chain(*links: Link, **named: Link) -> Rule:
     """
     rules = _by_name(links, named)
     _check_order(rules)
+    last = next(reversed(rules), None)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         new = {}
         for name, rule in rules.items():
             updates, new[name] = rule.update(updates, state[name], params, **extra)
+            if Role.SEARCH in rule.role and name != last:
+                new[name] = outdated(new[name])
         return updates, new
 
-    return _together(rules, update)
+    whole = _together(rules, update)
+    return whole._replace(role=whole.role | rules[last].role) if last else whole
 
 
 def _takes_by_name(join: Callable[..., Any], names: Collection[str]) -> bool:
@@ -186,6 +190,7 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
         return new, y
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        structure: Any
         inputs, structure = jax.tree.flatten_with_path(updates, is_leaf=_tree.is_none)
         memories = structure.flatten_up_to(state)
         by_shape = jax.jit(wide_step, inline=True)  # traced for each shape, not for each leaf

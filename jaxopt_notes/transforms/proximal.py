@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.transforms.rules import Rule
+from jaxopt_notes.transforms.rules import Rule, role_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 
@@ -76,4 +76,4 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
             "gradients": gradients,
         }
 
-    return Rule(init, update, inner.role)
+    return Rule(init, update, role_of([inner]))

@@ -23,6 +23,7 @@ class Role(enum.Flag):
     NONE = 0
     LEARNING_RATE = enum.auto()
     WEIGHT_DECAY = enum.auto()
+    SEARCH = enum.auto()  # it ends in a search, so its Landing is where the step leads
 
 
 class Rule(NamedTuple):
@@ -35,7 +36,39 @@ def role_of(rules: Iterable[Rule]) -> Role:
     role = Role.NONE
     for rule in rules:
         role |= rule.role
-    return role
+    return role & ~Role.SEARCH
+
+
+class Landing(NamedTuple):
+    """The state of a search: the point that it chose, and the gradient and the value there.
+
+    An infinite value means that they are out of date, as ``optax.value_and_grad_from_state`` expects.
+    """
+
+    params: Tree
+    grad: Tree
+    value: jax.Array
+    evaluations: jax.Array
+    memory: Any
+
+
+def _is_landing(node: Any) -> bool:
+    return isinstance(node, Landing)
+
+
+def landing_in(state: Any) -> Any:
+    return next(filter(_is_landing, jax.tree.leaves(state, _is_landing)), None)
+
+
+def outdated(state: Any) -> Any:
+    """The state of a search whose step a later link has changed."""
+
+    def forget(node: Any) -> Any:
+        return (
+            node._replace(value=jnp.full_like(node.value, jnp.inf)) if _is_landing(node) else node
+        )
+
+    return jax.tree.map(forget, state, is_leaf=_is_landing)
 
 
 def counted(build: Callable[[jax.Array], Rule]) -> Rule:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.transforms.algebra import chain, timed
-from jaxopt_notes.transforms.rules import Role, Rule, thawed
+from jaxopt_notes.transforms.rules import Role, Rule, role_of, thawed
 from jaxopt_notes.transforms.scaling import Rate, learning_rate
 from jaxopt_notes.transforms.settings import Decay, NonNegative
 from jaxopt_notes.transforms.value import Link, piece, rule_of
@@ -37,7 +37,7 @@ def _either(switched: Any, first: Link, second: Link) -> Rule:
 
         return jax.lax.cond(switched, lambda: run(after, "second"), lambda: run(before, "first"))
 
-    return Rule(init, update, before.role | after.role)
+    return Rule(init, update, role_of([before, after]))
 
 
 @piece

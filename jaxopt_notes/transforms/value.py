@@ -66,9 +66,10 @@ class _Call(NamedTuple):
         """Transform ``updates``, which start as gradients, and advance the state."""
         params = _tree.movable(params)
         grads = rules.movable_gradients(updates, params)
-        # An eager call is compiled whole, unless it has extra arguments: those can be fresh
-        # closures, each of which would be compiled anew.
-        run = _run if extra or _tree.is_traced(grads) else _run_compiled
+        # An eager call is compiled whole. But extra arguments can be fresh closures, each of which
+        # would be compiled anew, and only a search is sure to need them.
+        direct = _tree.is_traced(grads) or (extra and Role.SEARCH not in self.role)
+        run = _run if direct else _run_compiled
         moved, state = run(Transformation(self), grads, state, params, **extra)
         return _tree.merge(moved, updates), state
 

@@ -1,0 +1,41 @@
+"""Trees of floats as single real vectors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxopt_notes import _tree
+from jaxopt_notes._tree import Path, Tree, each
+
+
+class Coordinates(NamedTuple):
+    """The order of ``ravel_pytree`` for trees like ``model``, in float32 or wider.
+
+    A complex number has two coordinates, side by side.
+    """
+
+    model: Tree
+
+    def flat(self, tree: Tree) -> jax.Array:
+        """The vector of a tree. Leaves that are ``None`` in the model are left out."""
+        return ravel_pytree(self._real(tree))[0]
+
+    def tree(self, vector: jax.Array) -> Tree:
+        def restore(param: jax.Array, x: jax.Array) -> jax.Array:
+            return jax.lax.complex(x[..., 0], x[..., 1]) if _tree.is_complex(param) else x
+
+        return each(restore, self.model, ravel_pytree(self._real(self.model))[1](vector))
+
+    def _real(self, tree: Tree) -> Tree:
+        def real(path: Path, param: jax.Array | None, x: jax.Array) -> jax.Array | None:
+            if param is None:
+                return None
+            _tree.check_shape(path, "vector", x, param)
+            if _tree.is_complex(x) and not _tree.is_complex(param):
+                raise TypeError(f"leaf '{_tree.name_of(path)}' is real, but the vector is complex")
+            x = _tree.cast(x, _tree.widen(param).dtype)
+            return jnp.stack([x.real, x.imag], -1) if _tree.is_complex(x) else x
+
+        return jax.tree.map_with_path(real, self.model, tree, is_leaf=_tree.is_none)

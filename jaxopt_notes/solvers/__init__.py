@@ -1,0 +1,48 @@
+"""Solvers: one loop and one result, with a status that is true."""
+
+from jaxopt_notes.solvers.annealing import anneal
+from jaxopt_notes.solvers.directions import (
+    conjugate_direction,
+    inverse_hessian,
+    limited_inverse_hessian,
+    newton_direction,
+)
+from jaxopt_notes.solvers.fitting import least_squares, maximum_likelihood
+from jaxopt_notes.solvers.line_search import backtracking, strong_wolfe
+from jaxopt_notes.solvers.linear import conjugate_gradient, linear_least_squares
+from jaxopt_notes.solvers.methods import (
+    bfgs,
+    dfp,
+    lbfgs,
+    newton,
+    nonlinear_cg,
+    saddle_free_newton,
+    steepest_descent,
+)
+from jaxopt_notes.solvers.minimize import minimize
+from jaxopt_notes.solvers.result import Result
+from jaxopt_notes.solvers.trust_region import newton_cg
+
+__all__ = [
+    "Result",
+    "anneal",
+    "backtracking",
+    "bfgs",
+    "conjugate_direction",
+    "conjugate_gradient",
+    "dfp",
+    "inverse_hessian",
+    "lbfgs",
+    "least_squares",
+    "limited_inverse_hessian",
+    "linear_least_squares",
+    "maximum_likelihood",
+    "minimize",
+    "newton",
+    "newton_cg",
+    "newton_direction",
+    "nonlinear_cg",
+    "saddle_free_newton",
+    "steepest_descent",
+    "strong_wolfe",
+]

@@ -1,0 +1,130 @@
+"""A function of one real vector, as methods and the solver loop see it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _tree
+from jaxopt_notes._coordinates import Coordinates
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.linalg.lanczos import Product
+from jaxopt_notes.transforms.rules import Landing, Role, Rule
+
+
+class Sample(NamedTuple):
+    x: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+
+    @property
+    def finite(self) -> jax.Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+
+    @property
+    def noise(self) -> jax.Array:
+        """A change in the value that may be rounding error."""
+        return 8 * jnp.finfo(self.x.dtype).eps * abs(self.value)
+
+
+def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+class Surface(NamedTuple):
+    value: Callable[[jax.Array], jax.Array]
+    residuals: Callable[[jax.Array], jax.Array] | None = None  # for a sum of squares
+
+    def sample(self, x: jax.Array) -> Sample:
+        value, gradient = jax.value_and_grad(self.value)(x)
+        return Sample(x, value.astype(x.dtype), gradient)
+
+    def curvature(self, here: Sample) -> tuple[Product, float]:
+        """Products with the Hessian, and their relative error.
+
+        If JAX cannot differentiate the function twice, they are differences of gradients.
+        """
+        x, eps, gradient = here.x, float(jnp.finfo(here.x.dtype).eps), jax.grad(self.value)
+        try:
+            # Reverse mode twice, because forward mode refuses a custom_vjp only when compiling.
+            _, pull_back = jax.vjp(gradient, x)
+            jax.eval_shape(pull_back, x)
+        except (TypeError, ValueError, NotImplementedError):
+            return _by_differences(gradient, x, eps), eps**0.5
+        return lambda v: pull_back(v)[0], eps
+
+
+def _by_differences(gradient: Product, x: jax.Array, eps: float) -> Product:
+    # One call at a time, since a function without second derivatives often has no batching rule.
+    @jax.custom_batching.sequential_vmap
+    def product(v: jax.Array) -> jax.Array:
+        h = eps ** (1 / 3) * jnp.maximum(abs(x).max(), 1) / _tree.nonzero(abs(v).max())
+        ahead, behind = jax.lax.map(gradient, jnp.stack([x + h * v, x - h * v]))
+        return (ahead - behind) / (2 * h)
+
+    return product
+
+
+def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface, jax.Array]:
+    """The coordinates, the function over them, and the point."""
+    if params is None:
+        raise ValueError("this method needs the parameters: call update(grads, state, params, ...)")
+    coordinates = Coordinates(params)
+
+    def over_vectors(name: str) -> Callable[[jax.Array], jax.Array]:
+        def call(x: jax.Array) -> jax.Array:
+            if name not in extra:
+                raise TypeError(f"this method needs update(..., value=, grad=, {name}=)")
+            return extra[name](coordinates.tree(x))
+
+        return call
+
+    surface = Surface(over_vectors("value_fn"), over_vectors("residual_fn"))
+    return coordinates, surface, coordinates.flat(params)
+
+
+def direction_rule(
+    init: Callable[[jax.Array], Any], step: Callable[[Any, Surface, Sample], tuple[Any, jax.Array]]
+) -> Rule:
+    """The rule of ``memory, direction = step(memory, surface, here)``, on flat vectors.
+
+    Like a gradient, the direction points uphill.
+    """
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        coordinates, surface, x = _context(params, extra)
+        here = Sample(x, extra.get("value", jnp.nan), coordinates.flat(updates))
+        memory, direction = step(state, surface, here)
+        return coordinates.tree(direction), memory
+
+    return Rule(lambda params: init(Coordinates(params).flat(params)), update)
+
+
+def search_rule(
+    init: Callable[[jax.Array], Any],
+    search: Callable[[Any, Surface, Sample, jax.Array], tuple[Any, Sample, jax.Array]],
+) -> Rule:
+    """The rule of ``memory, there, evaluations = search(memory, surface, here, direction)``."""
+
+    def start(params: Tree) -> Landing:
+        x = Coordinates(params).flat(params)
+        zeros = [_tree.each(jnp.zeros_like, params) for _ in range(2)]
+        return Landing(*zeros, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), init(x))
+
+    def update(updates: Tree, state: Landing, params: Tree, **extra: Any) -> tuple[Tree, Landing]:
+        coordinates, surface, x = _context(params, extra)
+        if "value" not in extra or "grad" not in extra:
+            raise TypeError("this method needs update(..., value=, grad=, value_fn=)")
+        here = Sample(x, _tree.cast(extra["value"], x.dtype), coordinates.flat(extra["grad"]))
+        memory, there, evaluations = search(state.memory, surface, here, coordinates.flat(updates))
+        landing = Landing(
+            params=coordinates.tree(there.x),
+            grad=coordinates.tree(there.gradient),
+            value=there.value,
+            evaluations=state.evaluations + evaluations,
+            memory=memory,
+        )
+        return coordinates.tree(there.x - x), landing
+
+    return Rule(start, update, Role.LEARNING_RATE | Role.SEARCH)
