@@ -59,6 +59,8 @@ MINIMIZERS = {
     "optimistix": optimistix_solver(optimistix.minimise, optimistix.LBFGS),
     "jaxopt": lambda f, x, tolerance: jaxopt.LBFGS(f, tol=tolerance, maxiter=2000).run(x).params,
 }
+# On the largest jobs jaxopt would take minutes: it is 10 to 100 times slower than these.
+QUICK = {name: MINIMIZERS[name] for name in ("optax", "optimistix")}
 FITTERS = {"optimistix": optimistix_solver(optimistix.least_squares, optimistix.LevenbergMarquardt)}
 
 
@@ -112,7 +114,7 @@ def minimizing(f):
 
 def sizes():
     for n in 2, 100, 10_000, 1_000_000:
-        peers = with_scipy(rosenbrock) if n < 1e6 else compiled(MINIMIZERS, rosenbrock)
+        peers = with_scipy(rosenbrock) if n < 1e6 else compiled(QUICK, rosenbrock)
         x0 = jnp.tile(jnp.array([-1.2, 1]), n // 2)
         compare(f"Rosenbrock, n = {n:,}", minimizing(rosenbrock), peers, x0, 1)
 
@@ -150,7 +152,7 @@ def curve():
 def batch():
     starts = jnp.array(np.random.default_rng(0).uniform(-2, 2, (10_000, 2)))
     ours = jax.jit(jax.vmap(minimizing(rosenbrock), (0, None)), static_argnums=1)
-    peers = compiled(MINIMIZERS, rosenbrock, lambda solve: jax.vmap(solve, (0, None)))
+    peers = compiled(QUICK, rosenbrock, lambda solve: jax.vmap(solve, (0, None)))
     compare("10,000 × Rosenbrock under vmap", ours, peers, starts, 1)
 
 

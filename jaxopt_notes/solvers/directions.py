@@ -64,7 +64,7 @@ def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
 
     def init(x: jax.Array) -> _Arrays:
         shapes = {
-            "pairs": (memory, 2, x.size),
+            "history": (2 * memory, x.size),
             "with_gradient": (memory, 2),
             "r_inverse": (memory, memory),
             "yy": (memory, memory),
@@ -79,8 +79,7 @@ def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
         sy, yy = s @ y, y @ y
         good, slot = _informative(sy, yy), old["slot"]
         pair = jnp.where(good, jnp.stack([s, y]), 0)
-        pairs = jax.lax.dynamic_update_index_in_dim(old["pairs"], pair, slot, 0)
-        history = pairs.reshape(2 * memory, -1)
+        history = jax.lax.dynamic_update_slice_in_dim(old["history"], pair, 2 * slot, 0)
         with_gradient = (history @ g).reshape(memory, 2)
 
         # The history is a ring, whose oldest pair gives up its row and column to the newest.
@@ -102,7 +101,7 @@ def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
         direction = jnp.where(gamma > 0, gamma, _first_scale(g)) * g + weights.ravel() @ history
         return {
             "slot": (slot + good) % memory,
-            "pairs": pairs,
+            "history": history,
             "with_gradient": with_gradient,
             "r_inverse": r_inverse,
             "yy": all_yy,

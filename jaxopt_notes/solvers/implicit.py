@@ -1,4 +1,4 @@
-"""Derivatives of a solution by the implicit function theorem, and not through the solver's steps."""
+"""Derivatives of a solution by the implicit function theorem, not through the solver's steps."""
 
 from collections.abc import Callable
 from typing import Any

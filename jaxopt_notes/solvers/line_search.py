@@ -128,7 +128,7 @@ def halve_until(
     step: jax.Array,
     tries: Any,
 ) -> tuple[Sample, jax.Array]:
-    """The first of here + step, here + step / 2, … that is finite and accepted, or else ``here``."""
+    """The first of here + step, here + step / 2, … that is finite and accepted; else ``here``."""
 
     def attempt(carry: tuple[Sample, jax.Array, jax.Array]) -> tuple[Sample, jax.Array, jax.Array]:
         there = surface.sample(here.x + step * 0.5 ** carry[1].astype(step.dtype))

@@ -45,7 +45,7 @@ def dfp(line_search: Link | None = None) -> Transformation:
     return _method(directions.inverse_hessian(dfp=True), line_search, strong_wolfe(flatness=0.1))
 
 
-def lbfgs(memory_size: int = 10, line_search: Link | None = None) -> Transformation:
+def lbfgs(*, memory_size: int = 10, line_search: Link | None = None) -> Transformation:
     """BFGS from the last few steps, in memory that is linear in the number of parameters."""
     return _method(directions.limited_inverse_hessian(memory_size), line_search, strong_wolfe())
 

@@ -80,7 +80,7 @@ def minimize(
 
     When the method slows down, the point is judged by its Newton step, which also finishes the
     job. Success means that this step is negligible and that no negative curvature was found. It
-    works under ``jit`` and ``vmap``, and the solution can be differentiated with respect to ``args``.
+    works under ``jit`` and ``vmap``, and the solution has derivatives with respect to ``args``.
 
     Args:
         method: ``lbfgs()`` by default; any other method, or any first-order optimizer.

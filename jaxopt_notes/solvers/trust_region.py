@@ -1,4 +1,4 @@
-"""Methods that trust a quadratic model within a ball, and adapt the ball to how well it predicts."""
+"""Methods that trust a quadratic model within a ball, which adapts to how well it predicts."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple

@@ -42,7 +42,7 @@ def role_of(rules: Iterable[Rule]) -> Role:
 class Landing(NamedTuple):
     """The state of a search: the point that it chose, and the gradient and the value there.
 
-    An infinite value means that they are out of date, as ``optax.value_and_grad_from_state`` expects.
+    An infinite value marks them as out of date, as ``optax.value_and_grad_from_state`` expects.
     """
 
     params: Tree
