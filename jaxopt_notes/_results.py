@@ -27,6 +27,8 @@ class Status(enum.IntEnum):
     """The function seems to fall without limit."""
     NEGATIVE_CURVATURE = 5
     """A matrix that had to be positive definite is not."""
+    INFEASIBLE = 6
+    """No point was found that meets the constraints, and no nearby point comes closer."""
 
 
 class HasStatus:
