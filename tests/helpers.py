@@ -56,3 +56,19 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def random_tree(shapes, seed=0, steps=None, dtype="float32"):
+    """Normal numbers in the given shapes, with a leading axis of ``steps`` if that is given."""
+    rng, lead = np.random.default_rng(seed), () if steps is None else (steps,)
+    return {f"leaf{i}": rng.standard_normal(lead + s).astype(dtype) for i, s in enumerate(shapes)}
+
+
+def train(optimizer, params, gradients):
+    """The parameters and the state after a step for each row of a tree of gradients."""
+
+    def step(carry, gradient):
+        updates, state = optimizer.update(gradient, carry[1], carry[0])
+        return (jn.apply_updates(carry[0], updates), state), None
+
+    return jax.jit(lambda p, g: jax.lax.scan(step, (p, optimizer.init(p)), g)[0])(params, gradients)

@@ -14,6 +14,7 @@ from jaxopt_notes.optimizers.adam_family import (
     swats,
     yogi,
 )
+from jaxopt_notes.optimizers.averaged import schedule_free, schedule_free_adamw, schedule_free_sgd
 from jaxopt_notes.optimizers.classic import adadelta, adagrad, rmsprop, sgd
 
 __all__ = [
@@ -30,6 +31,9 @@ __all__ = [
     "nadam",
     "radam",
     "rmsprop",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_sgd",
     "sgd",
     "swats",
     "yogi",

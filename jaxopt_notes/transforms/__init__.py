@@ -10,6 +10,8 @@ from jaxopt_notes.transforms.algebra import (
     recurrence,
     timed,
 )
+from jaxopt_notes.transforms.averaging import averaging
+from jaxopt_notes.transforms.evaluation import evaluation_params
 from jaxopt_notes.transforms.moments import (
     additive_mean_square,
     bias_correction,
@@ -22,6 +24,7 @@ from jaxopt_notes.transforms.moments import (
     sign_momentum,
     sum_of_squares,
 )
+from jaxopt_notes.transforms.packing import packed
 from jaxopt_notes.transforms.partitioning import frozen, partition
 from jaxopt_notes.transforms.proximal import proximal
 from jaxopt_notes.transforms.rules import apply_updates
@@ -42,12 +45,14 @@ __all__ = [
     "add_noise",
     "additive_mean_square",
     "apply_updates",
+    "averaging",
     "belief",
     "bias_correction",
     "chain",
     "clip_by_global_norm",
     "current_learning_rate",
     "decaying_max",
+    "evaluation_params",
     "frozen",
     "heavy_ball",
     "identity",
@@ -56,6 +61,7 @@ __all__ = [
     "modulated",
     "momentum",
     "nesterov",
+    "packed",
     "parallel",
     "partition",
     "piece",

@@ -13,7 +13,7 @@ from jaxopt_notes.transforms.algebra import chain, modulated, parallel, pointwis
 from jaxopt_notes.transforms.moments import bias_correction, mean_square, momentum
 from jaxopt_notes.transforms.scaling import identity, root, times
 from jaxopt_notes.transforms.settings import Decay, DType, Flag, Forgetting, NonNegative
-from jaxopt_notes.transforms.value import Link, piece
+from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
 
 Threshold = Annotated[Any, _checks.Range(4, math.inf)]
 
@@ -74,7 +74,7 @@ def nesterov(decay: Decay, warmup: NonNegative = None, dtype: DType = None) -> L
         return _look_ahead(warm(t.astype(float) + 1), warm(t.astype(float) + 2))
 
     ahead = _look_ahead(decay, decay) if warmup is None else timed(warmed)
-    return chain(momentum=_with_mean(decay, dtype), look_ahead=ahead)
+    return packable(chain(momentum=_with_mean(decay, dtype), look_ahead=ahead))
 
 
 @piece
@@ -85,13 +85,14 @@ def belief(decay: Decay, spread: Link, nesterov: Flag = False) -> Link:
     """
     corrected = chain(pointwise(lambda x: x.mean), bias_correction(decay))
     surprise = pointwise(lambda x: x.gradient - x.mean)
-    return chain(
+    whole = chain(
         momentum=_with_mean(decay),
         ratio=ratio(
             _look_ahead(decay, decay) if nesterov else corrected,
             chain(surprise=surprise, spread=spread),
         ),
     )
+    return rule_of(whole)._replace(obstacle=rule_of(spread).obstacle)
 
 
 @piece
@@ -116,4 +117,4 @@ def rectification(decay: Decay, threshold: Threshold = 5.0) -> Link:
         gain = times(jnp.where(early, 0, jnp.sqrt(jnp.where(early, 1, squared))))
         return {"age": age, "weight": weight}, lambda x: gain(x) + in_precision_of(early, x)
 
-    return modulated(step, {"age": 0.0, "weight": 0.0})
+    return packable(modulated(step, {"age": 0.0, "weight": 0.0}))

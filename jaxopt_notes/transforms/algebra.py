@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes._tree import Path, Tree, each, is_complex
-from jaxopt_notes.transforms.rules import Role, Rule, counted, outdated, role_of
+from jaxopt_notes.transforms.elementwise import unless_elementwise
+from jaxopt_notes.transforms.rules import Role, Rule, counted, made_of, outdated
 from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
 
 
@@ -38,7 +39,7 @@ def _together(rules: Mapping[str, Rule], update: Callable[..., tuple[Tree, Any]]
             raise ValueError(f"this is not the state of these links: expected keys {list(rules)}")
         return update(updates, state, params, **extra)
 
-    return Rule(init, checked_update, role_of(rules.values()))
+    return made_of(rules.values(), init, checked_update)
 
 
 def _check_order(rules: Mapping[str, Rule]) -> None:
@@ -114,7 +115,11 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
             outputs[name], new[name] = rule.update(updates, state[name], params, **extra)
         return each(joined, *outputs.values()), new
 
-    return _together(rules, update)
+    whole = _together(rules, update)
+    if join is operator.truediv:
+        return whole
+    of_join = unless_elementwise(joined, arity=len(rules))
+    return whole._replace(obstacle=lambda leaves: whole.obstacle(leaves) or of_join(leaves))
 
 
 @piece
@@ -135,7 +140,11 @@ def pointwise(fn: Callable[[Any], Any]) -> Rule:
     >>> print(jn.pointwise(jnp.sign).update(-3.0, ())[0])
     -1.0
     """
-    return Rule(lambda params: (), lambda updates, state, params, **_: (each(fn, updates), state))
+
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        return each(fn, updates), state
+
+    return Rule(lambda params: (), update, obstacle=unless_elementwise(fn))
 
 
 @jax.jit
@@ -193,11 +202,16 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
         structure: Any
         inputs, structure = jax.tree.flatten_with_path(updates, is_leaf=_tree.is_none)
         memories = structure.flatten_up_to(state)
-        by_shape = jax.jit(wide_step, inline=True)  # traced for each shape, not for each leaf
+        # Traced for each shape, not for each leaf. An eager call would compile it every time.
+        by_shape = jax.jit(wide_step, inline=True) if _tree.is_traced(updates) else wide_step
         pairs = [advance(by_shape, *leaf, m) for leaf, m in zip(inputs, memories, strict=True)]
         return structure.unflatten(y for _, y in pairs), structure.unflatten(m for m, _ in pairs)
 
-    return Rule(lambda params: each(start, params), update)
+    def any_step(param: jax.Array, x: jax.Array) -> Any:
+        return wide_step(start(param), x)
+
+    obstacle = unless_elementwise(any_step, arity=2)
+    return Rule(lambda params: each(start, params), update, obstacle=obstacle)
 
 
 @piece
@@ -218,7 +232,7 @@ def modulated(step: Callable[[Any], tuple[Any, Callable[[Any], Any]]], initial: 
         memory, fn = step(state)
         return each(fn, updates), jax.tree.map(_tree.in_precision_of, memory, state)
 
-    return Rule(init, update)
+    return Rule(init, update, obstacle=unless_elementwise(lambda x: step(init(x))[1](x)))
 
 
 @piece

@@ -16,12 +16,12 @@ from jaxopt_notes.transforms.settings import (
     Fraction,
     NonNegative,
 )
-from jaxopt_notes.transforms.value import Link, piece
+from jaxopt_notes.transforms.value import Link, packable, piece
 
 
 def _tracking(step: Callable[[Any, Any], Any], initial: Any) -> Link:
     """A recurrence whose output is its memory."""
-    return recurrence(lambda memory, x: (new := step(memory, x), new), initial)
+    return packable(recurrence(lambda memory, x: (new := step(memory, x), new), initial))
 
 
 def _zeros(dtype: Any) -> Callable[[jax.Array], jax.Array]:
@@ -53,7 +53,7 @@ def heavy_ball(
         v = keep * v + damped(g)
         return v, g + keep * v if nesterov else v
 
-    return recurrence(step, _zeros(dtype))
+    return packable(recurrence(step, _zeros(dtype)))
 
 
 @piece
@@ -113,7 +113,7 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
         divisor = jnp.sqrt(weight) if after_root else weight
         return weight, lambda x: x / in_precision_of(divisor, x)
 
-    return modulated(step)
+    return packable(modulated(step))
 
 
 @piece
@@ -124,10 +124,14 @@ def restore_units(decay: Decay, eps: NonNegative) -> Link:
         y = root_of(u, eps) * x
         return decay.average(u, abs_square(y)), y
 
-    return recurrence(step, _real(0))
+    return packable(recurrence(step, _real(0)))
 
 
 @piece
 def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
     """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g."""
-    return recurrence(lambda m, g: (b2.average(m, g), jnp.sign(b1.average(m, g))), _zeros(dtype))
+
+    def step(m: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return b2.average(m, g), jnp.sign(b1.average(m, g))
+
+    return packable(recurrence(step, _zeros(dtype)))

@@ -10,7 +10,7 @@ import jax
 from jaxopt_notes import _tree
 from jaxopt_notes._select import first_match, spread
 from jaxopt_notes._tree import Path, Tree, each
-from jaxopt_notes.transforms.rules import Rule, role_of
+from jaxopt_notes.transforms.rules import Rule, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 # JAX sorts the keys of a plain dict, and here their order matters.
@@ -70,4 +70,4 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
             parts.append(part)
         return functools.reduce(_tree.merge, parts), new
 
-    return Rule(init, update, role_of(rules.values()))
+    return made_of(rules.values(), init, update)._replace(obstacle=lambda leaves: "")

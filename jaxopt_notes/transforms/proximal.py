@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.transforms.rules import Rule, role_of
+from jaxopt_notes.transforms.rules import Role, Rule, role_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 
@@ -37,6 +37,11 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
             "add a smooth penalty to the loss instead"
         )
     inner, convex = rule_of(optimizer), getattr(penalty, "convex", True)
+    if Role.AVERAGE in inner.role:
+        raise ValueError(
+            "a schedule-free optimizer returns an average that no prox has seen, so zeros and "
+            "constraints would not hold; add a smooth penalty to the loss, or use another optimizer"
+        )
 
     def init(params: Tree) -> dict[str, Any]:
         slope = jax.grad(penalty)(params) if convex else each(jnp.zeros_like, params)
@@ -76,4 +81,4 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
             "gradients": gradients,
         }
 
-    return Rule(init, update, role_of([inner]))
+    return Rule(init, update, role_of([inner]), inner.rate)

@@ -6,7 +6,7 @@ are brought into this form and back once, however deep the composition is.
 """
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,12 +24,27 @@ class Role(enum.Flag):
     LEARNING_RATE = enum.auto()
     WEIGHT_DECAY = enum.auto()
     SEARCH = enum.auto()  # it ends in a search, so its Landing is where the step leads
+    AVERAGE = enum.auto()  # its result is not the parameters; see evaluation_params
+    OBJECTIVE = enum.auto()  # it differentiates the functions among the extra arguments
+    ROUNDING = enum.auto()  # it rounds at random, so its numbers depend on their positions
+
+
+Leaves = Sequence[jax.ShapeDtypeStruct]
 
 
 class Rule(NamedTuple):
+    """An ``(init, update)`` pair, and what is known about it. The defaults promise nothing."""
+
     init: Callable[[Tree], Any]
     update: Callable[..., tuple[Tree, Any]]  # (updates, state, params, **extra)
     role: Role = Role.NONE
+    rate: Callable[[Any], Any] = lambda step: None
+    """The learning rate at a step count: ``None`` if it applies none, NaN if no single one."""
+    obstacle: Callable[[Leaves], str | None] = lambda leaves: ""
+    """The name of a link that would notice if such leaves were joined into one vector.
+
+    It is empty until the piece fills its own in, and ``None`` if there is no such link.
+    """
 
 
 def role_of(rules: Iterable[Rule]) -> Role:
@@ -37,6 +52,31 @@ def role_of(rules: Iterable[Rule]) -> Role:
     for rule in rules:
         role |= rule.role
     return role & ~Role.SEARCH
+
+
+def rate_of(rule: Rule, step: Any) -> Any:
+    rate = rule.rate(step)
+    return jnp.nan if rate is None else rate
+
+
+def made_of(
+    rules: Collection[Rule], init: Callable[[Tree], Any], update: Callable[..., tuple[Tree, Any]]
+) -> Rule:
+    """A rule that runs ``rules`` at every step, and adds nothing that tells leaves apart."""
+
+    def rate(step: Any) -> Any:
+        found = None
+        for rule in rules:
+            if Role.LEARNING_RATE in rule.role:
+                own = rate_of(rule, step)
+                found = own if found is None else jnp.where(found == own, own, jnp.nan)
+        return found
+
+    def obstacle(leaves: Leaves) -> str | None:
+        names = (rule.obstacle(leaves) for rule in rules)
+        return next((name for name in names if name is not None), None)
+
+    return Rule(init, update, role_of(rules), rate, obstacle)
 
 
 class Landing(NamedTuple):
@@ -82,7 +122,7 @@ def counted(build: Callable[[jax.Array], Rule]) -> Rule:
         updates, inner = build(state["count"]).update(updates, state["inner"], params, **extra)
         return updates, {"count": optax.safe_increment(state["count"]), "inner": inner}
 
-    return Rule(init, update, first.role)
+    return Rule(init, update, first.role, lambda step: build(step).rate(step), first.obstacle)
 
 
 def adopted(foreign: Any) -> Rule:
@@ -98,7 +138,7 @@ def adopted(foreign: Any) -> Rule:
         whole, state = foreign.update(whole, state, params, **extra)
         return each(lambda _, new: new, updates, whole), state
 
-    return Rule(foreign.init, update)
+    return Rule(foreign.init, update, obstacle=lambda leaves: "an optax transformation")
 
 
 def thawed(updates: Tree, model: Tree) -> Tree:
@@ -122,6 +162,20 @@ def movable_gradients(grads: Tree, params: Tree | None) -> Tree:
         return grad
 
     return jax.tree.map_with_path(check, grads, params, is_leaf=_tree.is_none)
+
+
+def on_any_part(params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
+    """``extra``, with losses that take a rule's leaves and find the other leaves in ``params``."""
+
+    def completed(loss: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
+        def whole(part: Tree) -> Tree:
+            narrow = each(lambda x, p: _tree.cast(x, _tree.float_dtype(p)), part, params)
+            return _tree.merge(narrow, params)
+
+        return lambda part: loss(whole(part))
+
+    losses = ("value_fn", "full_value_fn", "obj_fn")
+    return extra | {name: completed(extra[name]) for name in losses if extra.get(name) is not None}
 
 
 def run_wide(

@@ -11,9 +11,9 @@ from jaxopt_notes import _tree
 from jaxopt_notes._select import chosen
 from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
-from jaxopt_notes.transforms.rules import Role, Rule
+from jaxopt_notes.transforms.rules import Role, Rule, rate_of
 from jaxopt_notes.transforms.settings import Key, Limit, Mask, NonNegative, Real
-from jaxopt_notes.transforms.value import Link, piece, rule_of
+from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
 
 
 class Rate(NamedTuple):
@@ -43,19 +43,19 @@ def root_of(x: jax.Array, eps_root: Any) -> jax.Array:
 @piece
 def identity() -> Link:
     """Pass the input on unchanged: the g of g / rms."""
-    return pointwise(lambda x: x)
+    return packable(pointwise(lambda x: x))
 
 
 @piece
 def scale(step_size: Real) -> Link:
     """Multiply by a number."""
-    return pointwise(times(step_size))
+    return packable(pointwise(times(step_size)))
 
 
 @piece
 def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
     """√(x + eps_root) + eps. It is never 0, so a zero gradient gives a zero step."""
-    return pointwise(lambda x: _tree.plus(root_of(x, eps_root), eps))
+    return packable(pointwise(lambda x: _tree.plus(root_of(x, eps_root), eps)))
 
 
 @piece
@@ -68,7 +68,16 @@ def learning_rate(learning_rate: NonNegative) -> Rule:
     """
     record = Rate(learning_rate)
     stepping = modulated(lambda _: (record, times(-learning_rate)), record)
-    return rule_of(stepping)._replace(role=Role.LEARNING_RATE)
+    return packable(stepping)._replace(role=Role.LEARNING_RATE, rate=lambda step: learning_rate)
+
+
+def learning_rate_at(optimizer: Link, step: Any) -> jax.Array:
+    """The learning rate after ``step`` steps, or NaN if there is no single one that we can see.
+
+    >>> print(learning_rate_at(jn.adam(optax.linear_schedule(0.5, 0.0, 10)), 5))
+    0.25
+    """
+    return jnp.asarray(rate_of(rule_of(optimizer), jnp.asarray(step)), float)
 
 
 @piece
@@ -85,7 +94,8 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
         decayed = each(lambda g, p: g + strength * p, updates, chosen(mask, params))
         return _tree.merge(decayed, updates), state
 
-    return Rule(lambda params: (), update, Role.WEIGHT_DECAY)
+    obstacle = None if mask is None else "weight_decay with a mask"
+    return Rule(lambda params: (), update, Role.WEIGHT_DECAY, obstacle=lambda leaves: obstacle)
 
 
 @piece
@@ -106,7 +116,7 @@ def clip_by_global_norm(max_norm: Limit) -> Rule:
         )
         return each(lambda x: to_limit(to_unit_length(in_units(x))), updates), state
 
-    return Rule(lambda params: (), update)
+    return packable(Rule(lambda params: (), update))
 
 
 @piece
@@ -128,4 +138,4 @@ def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
 
         return Rule(lambda params: {"key": jnp.copy(jax.random.key_data(key))}, update)
 
-    return timed(noise)
+    return rule_of(timed(noise))._replace(obstacle=lambda leaves: "add_noise")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.transforms.algebra import chain, timed
-from jaxopt_notes.transforms.rules import Role, Rule, role_of, thawed
+from jaxopt_notes.transforms.rules import Rule, made_of, rate_of, thawed
 from jaxopt_notes.transforms.scaling import Rate, learning_rate
 from jaxopt_notes.transforms.settings import Decay, NonNegative
 from jaxopt_notes.transforms.value import Link, piece, rule_of
@@ -37,7 +37,7 @@ def _either(switched: Any, first: Link, second: Link) -> Rule:
 
         return jax.lax.cond(switched, lambda: run(after, "second"), lambda: run(before, "first"))
 
-    return Rule(init, update, role_of([before, after]))
+    return made_of([before, after], init, update)
 
 
 @piece
@@ -49,7 +49,12 @@ def switch(first: Link, second: Link, *, at: Annotated[Any, _checks.non_negative
     >>> print(early, optimizer.update(1.0, state)[0])
     -1.0 -0.5
     """
-    return timed(lambda t: _either(t >= at, first, second))
+
+    def rate(step: jax.Array) -> jax.Array:
+        since = jnp.maximum(step - jnp.ceil(at).astype(step.dtype), 0)
+        return jnp.where(step >= at, rate_of(rule_of(second), since), rate_of(rule_of(first), step))
+
+    return rule_of(timed(lambda t: _either(t >= at, first, second)))._replace(rate=rate)
 
 
 @piece
@@ -64,11 +69,11 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
     def phases(settled: Any, rate: Any) -> Rule:
         return _either(settled, first, chain(direction=second, learning_rate=learning_rate(rate)))
 
-    phases(False, 0.0)  # refuses a second learning rate now
+    whole = phases(False, 0.0)  # refuses a second learning rate now
 
     def init(params: Tree) -> dict[str, Any]:
         estimate = {"mean": jnp.zeros(()), "weight": jnp.zeros(()), "settled": jnp.zeros((), bool)}
-        return {"phases": phases(False, 0.0).init(params), "estimate": estimate}
+        return {"phases": whole.init(params), "estimate": estimate}
 
     def observe(old: dict[str, jax.Array], step: Tree, grads: Tree) -> dict[str, jax.Array]:
         length = _tree.nonzero(_tree.norm(step))
@@ -86,7 +91,7 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
         new = jax.lax.cond(old["settled"], lambda: old, lambda: observe(old, step, grads))
         return step, {"phases": inner, "estimate": new}
 
-    return Rule(init, update, Role.LEARNING_RATE)
+    return Rule(init, update, whole.role, obstacle=whole.obstacle)
 
 
 def current_learning_rate(state: Any) -> jax.Array:

@@ -64,6 +64,8 @@ class _Call(NamedTuple):
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
     ) -> tuple[Tree, Any]:
         """Transform ``updates``, which start as gradients, and advance the state."""
+        if Role.OBJECTIVE in self.role and params is not None:
+            extra = rules.on_any_part(params, extra)
         params = _tree.movable(params)
         grads = rules.movable_gradients(updates, params)
         # An eager call is compiled whole. But extra arguments can be fresh closures, each of which
@@ -149,11 +151,23 @@ def rule_of(link: Link | Rule) -> Rule:
     if not isinstance(link, Transformation):
         return link if isinstance(link, Rule) else rules.adopted(link)
     call = link._call  # built only when it runs, so that composing is cheap
+
+    def obstacle(leaves: rules.Leaves) -> str | None:
+        name = call.rule().obstacle(leaves)
+        return link.name if name == "" else name
+
     return Rule(
         lambda params: call.rule().init(params),
         lambda *args, **extra: call.rule().update(*args, **extra),
         call.role,
+        lambda step: call.rule().rate(step),
+        obstacle,
     )
+
+
+def packable(link: Link | Rule) -> Rule:
+    """``link``, with the promise that its numbers do not depend on how they are cut into leaves."""
+    return rule_of(link)._replace(obstacle=lambda leaves: None)
 
 
 def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]:

@@ -32,13 +32,18 @@ def squash(g):
 DOUBLE = optax.scale(2.0)
 SCHEDULE = optax.linear_schedule(0.5, 0.0, 10)
 
+NOT_TRANSFORMATIONS = [
+    *["like_torch", "Transformation", "piece"],
+    *["apply_updates", "current_learning_rate", "evaluation_params"],
+]
+COVERED_BY_A_RECIPE = ["averaging", "schedule_free", "schedule_free_sgd"]
+
 # Each entry makes a transformation from one setting in (0, 1).
 MAKERS = {
     **{
         name: getattr(jn, name)
         for name in [*jn.optimizers.__all__, *jn.transforms.__all__]
-        if name not in ("like_torch", "Transformation", "piece")
-        and name not in ("apply_updates", "current_learning_rate")
+        if name not in NOT_TRANSFORMATIONS + COVERED_BY_A_RECIPE
     },
     **{f"like_torch.{name}": getattr(jn.like_torch, name) for name in jn.like_torch.__all__},
     "add_noise": lambda x: jn.add_noise(x, 0.5),
@@ -47,6 +52,7 @@ MAKERS = {
     "frozen": lambda x: jn.chain(jn.frozen(), jn.scale(x)),
     "identity": lambda x: jn.chain(jn.identity(), jn.scale(x)),
     "modulated": lambda x: jn.modulated(halving, x),
+    "packed": lambda x: jn.packed(jn.adamw(x)),
     "parallel": lambda x: jn.parallel(jnp.add, a=jn.momentum(x), b=jn.identity()),
     "partition": lambda x: jn.partition({"w": jn.adam(x), "*": jn.sgd(x)}),
     "pointwise": lambda x: jn.chain(jn.pointwise(squash), jn.scale(x)),

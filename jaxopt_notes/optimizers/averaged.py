@@ -1,0 +1,103 @@
+"""Optimizers that quiet the noise of mini-batches without a decaying learning rate."""
+
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import Partial
+
+from jaxopt_notes import _checks
+from jaxopt_notes import transforms as t
+from jaxopt_notes._objective import as_pytree_function
+from jaxopt_notes.optimizers._shared import decay_weights, rms, series
+from jaxopt_notes.transforms.settings import Decay, DType, NonNegative, checked
+from jaxopt_notes.transforms.value import Link, Transformation
+
+Share = Annotated[Any, _checks.fraction]
+Steps = Annotated[Any, _checks.non_negative]
+
+
+def _next_rate(schedule: Any, step: jax.Array) -> Any:
+    """optax weights each iterate by the rate of the step after it."""
+    return schedule(optax.safe_increment(step))
+
+
+def _ramp(peak: Any, length: Any, step: jax.Array) -> jax.Array:
+    return peak * jnp.where(step < length, step / jnp.where(length > 0, length, 1), 1)
+
+
+def _warmed_up(rate: Any, steps: Any) -> Any:
+    if steps is not None and callable(rate):
+        raise ValueError("warmup_steps needs a constant learning rate; put it in the schedule")
+    return rate if steps is None else Partial(_ramp, rate, steps)
+
+
+@checked
+def schedule_free(
+    base_optimizer: Link,
+    learning_rate: NonNegative,
+    b1: Share = 0.9,
+    weight_lr_power: NonNegative = 2.0,
+    state_dtype: DType = None,
+) -> Transformation:
+    """Schedule-free learning: ``base_optimizer``, then ``averaging`` (Defazio et al., 2024).
+
+    The base has no momentum, and its own learning rate, which may warm up but need not decay.
+    ``learning_rate`` repeats it, to weight the average. Evaluate ``evaluation_params``, as ``fit``
+    does, and not the parameters themselves.
+
+    >>> optimizer = jn.schedule_free(jn.rmsprop(0.1), 0.1)
+    >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=500).params.round(1))
+    3.0
+    """
+    if callable(learning_rate):
+        learning_rate = Partial(_next_rate, as_pytree_function(learning_rate))
+    average = t.averaging(learning_rate, b1, weight_lr_power, state_dtype)
+    return t.chain(base=base_optimizer, averaging=average)
+
+
+@checked
+def schedule_free_sgd(
+    learning_rate: NonNegative = 1.0,
+    warmup_steps: Steps = None,
+    b1: Share = 0.9,
+    weight_decay: NonNegative = None,
+    weight_lr_power: NonNegative = 2.0,
+    state_dtype: DType = None,
+) -> Transformation:
+    """``schedule_free`` over the step −rate·(g + λ·parameter), with a linear warm-up.
+
+    >>> optimizer = jn.schedule_free_sgd(0.25, warmup_steps=10)
+    >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=200).params.round(1))
+    3.0
+    """
+    rate = _warmed_up(learning_rate, warmup_steps)
+    base = series(weight_decay=decay_weights(weight_decay), learning_rate=t.learning_rate(rate))
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+
+
+@checked
+def schedule_free_adamw(
+    learning_rate: NonNegative = 0.0025,
+    warmup_steps: Steps = None,
+    b1: Share = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    weight_lr_power: NonNegative = 2.0,
+    state_dtype: DType = None,
+) -> Transformation:
+    """``schedule_free`` over the step −rate·(g / (√v̂ + ε) + λ·parameter), with a linear warm-up.
+
+    >>> optimizer = jn.schedule_free_adamw(0.5)
+    >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=300).params.round(1))
+    3.0
+    """
+    rate = _warmed_up(learning_rate, warmup_steps)
+    base = series(
+        rmsprop=t.ratio(t.identity(), rms(b2, eps)),
+        weight_decay=decay_weights(weight_decay),
+        learning_rate=t.learning_rate(rate),
+    )
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
