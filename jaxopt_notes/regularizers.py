@@ -42,6 +42,7 @@ class _Form(NamedTuple):
     value: Callable[..., jax.Array]
     prox: Callable[..., Tree]
     convex: bool = True
+    separable: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +58,11 @@ class Penalty:
     @property
     def convex(self) -> bool:
         return self.form.convex
+
+    @property
+    def separable(self) -> bool:
+        """Whether it is a sum of convex terms in one number each, so that it goes with bounds."""
+        return self.form.separable
 
     def __call__(self, params: Tree) -> jax.Array:
         return _value(self, split(params, self.only)[0])
@@ -140,7 +146,7 @@ def l1(strength: float, *, only: Selection = None) -> Penalty:
     >>> print(jn.regularizers.l1(0.5)([3.0, -4.0]))
     3.5
     """
-    return _penalty(_Form("l1", _l1_value, _l1_prox), strength, only)
+    return _penalty(_Form("l1", _l1_value, _l1_prox, separable=True), strength, only)
 
 
 def _l1_value(tree: Tree, strength: Any) -> jax.Array:
@@ -176,7 +182,7 @@ def ridge(strength: float, *, only: Selection = None) -> Penalty:
     >>> print(jn.regularizers.ridge(0.5)([3.0, -4.0]))
     6.25
     """
-    return _penalty(_Form("ridge", _ridge_value, _ridge_prox), strength, only)
+    return _penalty(_Form("ridge", _ridge_value, _ridge_prox, separable=True), strength, only)
 
 
 def _ridge_value(tree: Tree, strength: Any) -> jax.Array:
@@ -193,7 +199,7 @@ def elastic_net(strength: float, l1_ratio: float = 0.5, *, only: Selection = Non
     >>> print(jn.regularizers.elastic_net(1.0)([3.0, -4.0]))
     9.75
     """
-    form = _Form("elastic_net", _elastic_value, _elastic_prox)
+    form = _Form("elastic_net", _elastic_value, _elastic_prox, separable=True)
     return _penalty(form, strength, only, l1_ratio=_checks.fraction("l1_ratio", l1_ratio))
 
 

@@ -254,3 +254,9 @@ def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tup
     vector, length, _ = normalized(vector, 1 / factor)
     start = vector, found / factor, length, jnp.array(True), 0
     return jax.lax.while_loop(lambda carry: carry[3], sweep, start)[:3]
+
+
+def irregular(like: jax.Array) -> jax.Array:
+    """A fixed vector without structure. Drawing one would take longer to compile than a solver."""
+    bits = _tree.scrambled(jnp.arange(1, like.size + 1, dtype=jnp.uint32))
+    return bits.astype(like.dtype) / 2.0**31 - 1

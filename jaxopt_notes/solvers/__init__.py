@@ -1,5 +1,6 @@
 """Solvers: one loop and one result, with a status that is true."""
 
+from jaxopt_notes.solvers.admm import admm
 from jaxopt_notes.solvers.annealing import anneal
 from jaxopt_notes.solvers.directions import (
     conjugate_direction,
@@ -7,7 +8,9 @@ from jaxopt_notes.solvers.directions import (
     limited_inverse_hessian,
     newton_direction,
 )
+from jaxopt_notes.solvers.duality import dual_ascent, dual_function, lagrangian
 from jaxopt_notes.solvers.fitting import least_squares, maximum_likelihood
+from jaxopt_notes.solvers.kkt import KKTReport, check_kkt
 from jaxopt_notes.solvers.line_search import backtracking, strong_wolfe
 from jaxopt_notes.solvers.linear import conjugate_gradient, linear_least_squares
 from jaxopt_notes.solvers.methods import (
@@ -20,18 +23,26 @@ from jaxopt_notes.solvers.methods import (
     steepest_descent,
 )
 from jaxopt_notes.solvers.minimize import minimize
-from jaxopt_notes.solvers.result import Result
+from jaxopt_notes.solvers.proximal_gradient import proximal_gradient
+from jaxopt_notes.solvers.result import Multipliers, Result
 from jaxopt_notes.solvers.trust_region import newton_cg
 
 __all__ = [
+    "KKTReport",
+    "Multipliers",
     "Result",
+    "admm",
     "anneal",
     "backtracking",
     "bfgs",
+    "check_kkt",
     "conjugate_direction",
     "conjugate_gradient",
     "dfp",
+    "dual_ascent",
+    "dual_function",
     "inverse_hessian",
+    "lagrangian",
     "lbfgs",
     "least_squares",
     "limited_inverse_hessian",
@@ -42,6 +53,7 @@ __all__ = [
     "newton_cg",
     "newton_direction",
     "nonlinear_cg",
+    "proximal_gradient",
     "saddle_free_newton",
     "steepest_descent",
     "strong_wolfe",

@@ -12,11 +12,11 @@ from jaxopt_notes._checks import Seed, count
 from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import checked_scalar
 from jaxopt_notes._results import Status
-from jaxopt_notes._select import spread
-from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.solvers.minimize import Task, minimize
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import choose
+from jaxopt_notes.solvers.task import Task
 
 _STAGES = 100
 _COLDEST = 1e-5
@@ -89,26 +89,12 @@ def anneal(
         _checks.as_key("seed", seed),
     )
     if move is None:
-        task = Task.of(f, x0, args)
-        box = _box(bounds, task.start)
-        return task.whole(_continuous(task, box, plan, polish is None or bool(polish)))
+        task = Task.of(f, x0, args, bounds)
+        return task.whole(_continuous(task, plan, polish is None or bool(polish)))
     if bounds is not None or polish:
         raise ValueError("bounds and polish cannot be combined with a move of your own")
     start = jax.tree.map(jnp.asarray, _data.with_arrays(x0))
     return _discrete(f, start, args if type(args) is tuple else (args,), move, plan)
-
-
-def _box(bounds: Any, start: Tree) -> tuple[Tree, Tree]:
-    lower, upper = (-jnp.inf, jnp.inf) if bounds is None else bounds
-
-    def side(bound: Tree) -> Tree:
-        bound = spread(_data.with_arrays(bound), start)
-        return each(lambda x, limit: jnp.broadcast_to(_tree.widen(limit), x.shape), start, bound)
-
-    lower, upper = side(lower), side(upper)
-    for width in jax.tree.leaves(each(jnp.subtract, upper, lower)):
-        _checks.Range(0, jnp.inf, "[]")("upper − lower bound", width)
-    return lower, upper
 
 
 @precise
@@ -123,9 +109,9 @@ def _discrete(f: Any, start: Tree, args: tuple[Any, ...], move: Any, plan: _Plan
 
 
 @precise
-def _continuous(task: Task, box: tuple[Tree, Tree], plan: _Plan, polish: bool) -> Result:
-    x0, lower, upper = map(task.coordinates.flat, (task.start, *box))
-    x0 = jnp.clip(x0, lower, upper) * jnp.where(lower <= upper, 1, jnp.nan)
+def _continuous(task: Task, plan: _Plan, polish: bool) -> Result:
+    lower, upper = task.box.lower, task.box.upper
+    x0 = jnp.clip(task.x0, lower, upper) * jnp.where(lower <= upper, 1, jnp.nan)
     reach = jnp.where(jnp.isfinite(upper - lower), upper - lower, 10 * jnp.maximum(abs(x0), 1))
     positions = jnp.arange(x0.size, dtype=jnp.uint32)
 
@@ -143,19 +129,16 @@ def _continuous(task: Task, box: tuple[Tree, Tree], plan: _Plan, polish: bool) -
 
     found = _search(task.scalar, x0, draw, move, plan)
     if polish:
-        local = minimize(lambda x: task.scalar(jnp.clip(x, lower, upper)), found.params)
+        local = minimize(task.scalar, found.params, bounds=task.bounds and (lower, upper))
         better = (local.value <= found.value) & jnp.isfinite(local.value)
         found = replace(
             found,
             code=jnp.where(local.code == Status.UNBOUNDED, local.code, found.code),
-            params=jnp.where(better, jnp.clip(local.params, lower, upper), found.params),
+            params=jnp.where(better, local.params, found.params),
             value=jnp.where(better, local.value, found.value),
             evaluations=found.evaluations + local.evaluations,
         )
-    params = each(
-        lambda new, old: new.astype(old.dtype), task.coordinates.tree(found.params), task.start
-    )
-    return replace(found, params=params)
+    return replace(found, params=task.params(found.params))
 
 
 def _search(

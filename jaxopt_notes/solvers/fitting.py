@@ -15,9 +15,10 @@ from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.line_search import strong_wolfe
-from jaxopt_notes.solvers.minimize import MAX_STEPS, Task, method_or_default, options, run
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.solvers.trust_region import gauss_newton_direction, levenberg_marquardt
 from jaxopt_notes.transforms import chain
 from jaxopt_notes.transforms.value import Link
@@ -68,7 +69,10 @@ def _least_squares(task: Task, method: Link, chosen: loop.Options) -> Result:
         _check_fits(flat.size, x)
         return flat
 
-    x, found = run(task, residuals, method, chosen, squares=True)
+    def half_squares(x: jax.Array) -> jax.Array:
+        return jnp.square(residuals(x)).sum() / 2
+
+    x, found = run(task, Surface(half_squares, residuals), method, chosen)
     jacobian = jax.jacfwd(residuals)(x)
     columns = Columns.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
@@ -102,18 +106,18 @@ def maximum_likelihood(
     """
     task = Task.of(log_likelihood, x0, args)
     chosen = options(task, max_steps, None, True, False)
-    return task.whole(_maximum_likelihood(task, method_or_default(method), chosen))
+    return task.whole(_maximum_likelihood(task, method, chosen))
 
 
 @precise
-def _maximum_likelihood(task: Task, method: Link, chosen: loop.Options) -> Result:
+def _maximum_likelihood(task: Task, method: Link | None, chosen: loop.Options) -> Result:
     def negative(x: jax.Array) -> jax.Array:
         _check_fits(x.size, x)
         return -_tree.total(task(x)).astype(x.dtype)
 
-    x, found = run(task, negative, method, chosen)
     surface = Surface(negative)
-    product, eps = surface.curvature(surface.sample(x))
+    x, found = run(task, surface, method, chosen)
+    _, product, eps = surface.derivatives(x)
     modes = Modes.of(matrix_of(product, x), eps)
     firm, squares = modes.values > ROUNDING * modes.rounding, modes.vectors**2
     variances = jnp.where(firm, 1 / modes.values, 0) @ squares

@@ -1,64 +1,64 @@
 """Derivatives of a solution by the implicit function theorem, not through the solver's steps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_notes import _tree
 from jaxopt_notes._results import Status
-from jaxopt_notes._tree import Tree
 from jaxopt_notes.linalg import cg
-from jaxopt_notes.linalg.dense import Modes, matrix_of
+from jaxopt_notes.linalg.dense import Columns, Modes, column_lengths, matrix_of
 from jaxopt_notes.linalg.lanczos import Product
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
+from jaxopt_notes.solvers.regions import Function
 
-Function = Callable[[jax.Array], jax.Array]
+T = TypeVar("T")
+
+_GENERAL_DENSE_UP_TO = 1024
 
 
-def differentiably(
-    solver: Callable[[Function, Tree], tuple[jax.Array, jax.Array, Tree]],
-    fn: Function,
-    like: jax.Array,
-    inputs: Tree,
-    objective: Function = lambda value: value,
-) -> tuple[jax.Array, Tree]:
-    """Run ``x, code, rest = solver(fn, inputs)``, where x minimizes ``objective(fn(x))``.
+def detached(compute: Callable[[], T]) -> T:
+    """The result of ``compute()``, without derivatives in anything that it closes over."""
+    program, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    constants = [jax.lax.stop_gradient(x) if _tree.is_traced(x) else x for x in program.consts]
+    results = jax.core.eval_jaxpr(program.jaxpr, constants)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    The x returned has the derivative −H⁻¹·∂g/∂θ in whatever θ ``fn`` closes over, or NaN if the
-    code is not SUCCESS. ``inputs``, the solver's other numbers, do not count as changing it.
+
+def as_root(
+    conditions: Callable[[jax.Array], Function], point: jax.Array, code: jax.Array, definite: bool
+) -> jax.Array:
+    """``point``, with the derivatives of a root of F = ``conditions(point)``.
+
+    They are −(∂F/∂x)⁻¹·∂F/∂θ in whatever θ the conditions close over, or NaN if the code is not
+    SUCCESS. ``definite`` says that ∂F/∂x is symmetric and positive definite.
     """
-    program = jax.make_jaxpr(fn)(like)
-
-    def closed(constants: list[Any]) -> Function:
-        return lambda x: jax.core.eval_jaxpr(program.jaxpr, constants, x)[0]
+    program = jax.make_jaxpr(lambda found, x: conditions(found)(x))(point, point)
 
     @jax.custom_jvp
-    def solution(constants: list[Any], inputs: Tree) -> tuple[jax.Array, jax.Array, Tree]:
-        return solver(closed(constants), inputs)
+    def root(constants: list[Any], found: jax.Array, code: jax.Array) -> jax.Array:
+        return found
 
-    @solution.defjvp
-    def solution_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        x, code, rest = solution(*primals)
+    @root.defjvp
+    def root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        constants, found, code = primals
+        x = root(*primals)
 
-        def gradient(constants: list[Any], x: jax.Array) -> jax.Array:
-            return jax.grad(lambda x: objective(closed(constants)(x)))(x)
+        def residual(constants: list[Any], x: jax.Array) -> jax.Array:
+            return jax.core.eval_jaxpr(program.jaxpr, constants, found, x)[0]
 
-        _, push = jax.jvp(lambda constants: gradient(constants, x), primals[:1], tangents[:1])
-        _, product = jax.linearize(lambda x: gradient(primals[0], x), x)
-        change = jax.lax.custom_linear_solve(product, -push, _solve, symmetric=True)
-        change *= jnp.where(code == Status.SUCCESS, 1, jnp.nan)
-        return (x, code, rest), (change, *jax.tree.map(_no_change, (code, rest)))
+        _, push = jax.jvp(lambda constants: residual(constants, x), primals[:1], tangents[:1])
+        _, product = jax.linearize(lambda x: residual(constants, x), x)
+        solve = _solve_definite if definite else _solve_general
+        change = jax.lax.custom_linear_solve(product, -push, solve, solve, symmetric=definite)
+        return x, change * jnp.where(code == Status.SUCCESS, 1, jnp.nan)
 
-    x, _, rest = solution(program.consts, jax.lax.stop_gradient(inputs))
-    return x, rest
-
-
-def _no_change(x: jax.Array) -> Any:
-    return jax.custom_derivatives.zero_from_primal(x)
+    return root(program.consts, point, code)
 
 
-def _solve(product: Product, b: jax.Array) -> jax.Array:
+def _solve_definite(product: Product, b: jax.Array) -> jax.Array:
     """NaN if the system has no solution, as where a minimum is not isolated."""
     eps = float(jnp.finfo(b.dtype).eps)
     if b.size > DENSE_UP_TO:
@@ -68,3 +68,18 @@ def _solve(product: Product, b: jax.Array) -> jax.Array:
     along, firm = modes.vectors @ b, modes.values > 4 * modes.rounding
     solvable = (firm | (abs(along) <= eps**0.5 * abs(along).max())).all()
     return jnp.where(solvable, jnp.where(firm, along / modes.values, 0) @ modes.vectors, jnp.nan)
+
+
+def _solve_general(product: Product, b: jax.Array) -> jax.Array:
+    """Likewise for any matrix. Redundant constraints make it singular, but leave a solution."""
+    eps = float(jnp.finfo(b.dtype).eps)
+    if b.size > _GENERAL_DENSE_UP_TO:
+        x, _ = jax.scipy.sparse.linalg.gmres(
+            product, b, tol=eps**0.75, restart=100, maxiter=50, solve_method="incremental"
+        )
+        return jnp.where(_tree.norm(product(x) - b) <= eps**0.5 * _tree.norm(b), x, jnp.nan)
+    transposed = matrix_of(product, b)
+    lengths = _tree.nonzero(column_lengths(transposed))
+    columns, b = Columns.of((transposed / lengths).T), b / lengths
+    unmet = jnp.where(columns.values == 0, b @ columns.left, 0)
+    return jnp.where(_tree.norm(unmet) <= eps**0.5 * _tree.norm(b), columns.solve(b), jnp.nan)

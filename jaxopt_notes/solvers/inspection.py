@@ -10,7 +10,8 @@ from jaxopt_notes._results import Status
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
-from jaxopt_notes.linalg.lanczos import Product
+from jaxopt_notes.linalg.lanczos import irregular
+from jaxopt_notes.solvers.regions import NewtonSystem
 from jaxopt_notes.solvers.surface import Sample, Surface
 
 DENSE_UP_TO = 64
@@ -24,38 +25,43 @@ class Inspection(NamedTuple):
     curves_down: jax.Array
     way_down: jax.Array
     products: jax.Array
+    gain: jax.Array | float = 0.0  # how much the step would lower the objective
 
 
-def inspect(surface: Surface, here: Sample, probe: bool) -> Inspection:
-    """With ``probe``, also look for negative curvature."""
-    product, eps = surface.curvature(here)
-    if here.x.size > DENSE_UP_TO:
-        return _by_products(product, eps, here.gradient, probe)
-    modes = Modes.of(matrix_of(product, here.x), eps)
+def inspect(surface: Surface, here: Sample, probe: bool, interior: jax.Array) -> Inspection:
+    """With ``probe``, also look for negative curvature; with ``interior``, only off the bounds."""
+    system, eps = surface.newton_system(here.x, interior)
+    found = (_by_products if here.x.size > DENSE_UP_TO else _by_matrix)(system, eps, probe)
+    return found._replace(
+        newton_step=system.offset + system.lift(found.newton_step),
+        way_down=system.lift(found.way_down),
+        gain=system.offset_gain - system.gradient @ found.newton_step / 2,
+    )
+
+
+def _by_matrix(system: NewtonSystem, eps: float, probe: bool) -> Inspection:
+    gradient = system.gradient
+    modes = Modes.of(matrix_of(system.product, gradient), eps)
     negative = modes.values < -ROUNDING * modes.rounding
     # A mix of all the ways down breaks every symmetry at once.
-    way_down = jnp.where(negative, modes.values * _irregular(here.x), 0) @ modes.vectors
-    step = -modes.solve_unsigned(here.gradient)
+    way_down = jnp.where(negative, modes.values * irregular(gradient), 0) @ modes.vectors
+    step = -modes.solve_unsigned(gradient)
     return Inspection(
         step, jnp.isfinite(step).all(), probe & negative.any(), way_down, jnp.int32(step.size)
     )
 
 
-def _irregular(like: jax.Array) -> jax.Array:
-    """A fixed vector without structure. Drawing one would take longer to compile than a solver."""
-    bits = _tree.scrambled(jnp.arange(1, like.size + 1, dtype=jnp.uint32))
-    return bits.astype(like.dtype) / 2.0**31 - 1
-
-
-def _by_products(product: Product, eps: float, gradient: jax.Array, probe: bool) -> Inspection:
+def _by_products(system: NewtonSystem, eps: float, probe: bool) -> Inspection:
     """Conjugate gradients for the Newton step, and from an irregular vector for the probe.
 
     Until it meets negative curvature, the residual keeps its component along any direction that
     has some. So a residual below what the start holds of each direction shows that there is none.
     """
+    product, gradient = system.product, system.gradient
     jobs = [(-gradient, eps ** (1 / 3), _NEWTON_PRODUCTS)]
     if probe:
-        jobs.append((_irregular(gradient), 1e-3 / gradient.size**0.5, _PROBE_PRODUCTS))
+        start = system.lift(irregular(gradient))
+        jobs.append((start, 1e-3 / gradient.size**0.5, _PROBE_PRODUCTS))
     stacked = jax.tree.map(lambda *parts: jnp.array(parts), *jobs)
     found = jax.lax.map(lambda job: cg.solve(product, *job), stacked)
 

@@ -24,14 +24,16 @@ class _Trial(NamedTuple):
     slope: jax.Array
 
 
-def _decreases(here: Sample, start: _Trial, trial: _Trial, share: Any) -> jax.Array:
+def _decreases(
+    here: Sample, start: _Trial, trial: _Trial, share: Any, promised: jax.Array
+) -> jax.Array:
     """Armijo's condition. Where rounding hides the change, the slopes decide, as for a quadratic.
 
     That is Hager and Zhang's approximate condition (2005). Without it, float32 stops at half its
     digits.
     """
     change = trial.value - start.value
-    by_value = change <= share * trial.t * start.slope
+    by_value = change <= share * promised
     by_slope = trial.slope <= (2 * share - 1) * start.slope
     finite = jnp.isfinite(trial.slope) & ~jnp.isnan(change)
     return (finite & jnp.where(abs(change) <= here.noise, by_slope, by_value)) | (
@@ -64,9 +66,16 @@ def _bracketing(
         last = (trials >= _MOST_TRIALS) | (high.t - low.t <= 1e-3 * low.t)
         t = jnp.where(last, low.t, following.t)
         there = surface.sample(here.x + t * way)
-        trial = _Trial(t, there.value, there.gradient @ way)
-        good = _decreases(here, start, trial, decrease) & (trial.value <= low.value + here.noise)
-        done = last | (good & ~(abs(trial.slope) > -flatness * start.slope))
+        onward = surface.region.passable(there.x, way)
+        trial = _Trial(t, there.value, there.gradient @ onward)
+        promised, bent = t * start.slope, jnp.array(False)
+        if onward is not way:
+            # A path that bends along a bound has a kink, where no slope may be flat enough.
+            promised = jnp.minimum(here.gradient @ (there.x - here.x), 0)
+            bent = (onward != way).any()
+        good = _decreases(here, start, trial, decrease, promised)
+        good &= trial.value <= low.value + here.noise
+        done = last | (good & (bent | ~(abs(trial.slope) > -flatness * start.slope)))
         short = good & (trial.slope < 0)
         farther = t - trial.slope * (t - low.t) / (trial.slope - low.slope)
         farther = jnp.where(trial.slope > low.slope, jnp.clip(farther, 1.5 * t, 100 * t), 10 * t)
@@ -82,6 +91,7 @@ def _bracketing(
 
 def _searching(decrease: Any, flatness: Any, scaled: bool, growth: float) -> Rule:
     def search(fall: jax.Array, surface: Surface, here: Sample, direction: jax.Array) -> Any:
+        direction = surface.region.usable(here.x, here.gradient, direction)
         slope = here.gradient @ direction
         usable = jnp.isfinite(slope) & (slope != 0)
         way = jnp.where(usable, -jnp.sign(slope) * direction, -here.gradient)

@@ -134,9 +134,9 @@ def conjugate_gradient(
     'NEGATIVE_CURVATURE'
     """
     tolerance = None if tolerance is None else _checks.positive("tolerance", tolerance)
-    max_steps = None if max_steps is None else np.int32(_checks.count("max_steps", max_steps))
+    limit = None if max_steps is None else np.int32(_checks.count("max_steps", max_steps))
     A, preconditioner = _data.with_arrays(A), _data.with_arrays(preconditioner)
-    return _conjugate_gradient(A, as_parameters(b), preconditioner, tolerance, max_steps)
+    return _conjugate_gradient(A, as_parameters(b), preconditioner, tolerance, limit)
 
 
 @precise

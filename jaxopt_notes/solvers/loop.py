@@ -14,16 +14,19 @@ from jaxopt_notes.solvers.line_search import halve_until
 from jaxopt_notes.solvers.surface import Sample, Surface, choose
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in, thawed
 
-_RUNNING = -1
+RUNNING = -1
 _STEPS_BETWEEN_INSPECTIONS = 200
 _HALVINGS = 30
 
 
 class Options(NamedTuple):
-    max_steps: jax.Array
+    max_steps: Any
     tolerance: Any  # of each coordinate's Newton step, relative to the coordinate
     escape_saddles: bool
     path_length: int  # 0 if none is recorded
+
+    def accuracy(self, x: jax.Array) -> Any:
+        return float(jnp.finfo(x.dtype).eps) ** 0.5 if self.tolerance is None else self.tolerance
 
 
 class Outcome(NamedTuple):
@@ -58,19 +61,16 @@ def solve(
     """Minimize from ``x0``. The method works on the trees of ``coordinates``."""
     eps = float(jnp.finfo(x0.dtype).eps)
     searches = Role.SEARCH in method.role
-    start, unit = surface.sample(x0), 1.0
+    start, unit = surface.sample(x0), jnp.ones((), x0.dtype)
+    x0 = start.x
     if searches:
         # Such methods do not depend on the scale of f, so it is set to keep all products in range.
         size = jnp.maximum(abs(start.gradient).max(), eps * abs(start.value))
         root = _power_of_two(jnp.sqrt(jnp.where(start.finite, _tree.reciprocal_scale(size), 1)))
-        unit, plain = root * root, surface
-        surface = Surface(
-            lambda x: plain.value(x) * unit,
-            plain.residuals and (lambda x: plain.residuals(x) * root),
-        )
+        unit, surface = root * root, surface.scaled(root)
         start = Sample(x0, start.value * unit, start.gradient * unit)
-    extent = abs(x0).max()
-    tolerance = eps**0.5 if options.tolerance is None else options.tolerance
+    extent, probe = abs(x0).max(), options.escape_saddles
+    tolerance = options.accuracy(x0)
 
     def arrive(state: _State, there: Sample, evaluations: jax.Array) -> _State:
         steps = state.steps + 1
@@ -79,7 +79,7 @@ def solve(
         failure = jnp.where(there.value < start.value, Status.UNBOUNDED, Status.NON_FINITE)
         return state._replace(
             here=there,
-            best=None if searches else choose(there.value < state.best.value, there, state.best),
+            best=state.best and choose(there.value < state.best.value, there, state.best),
             code=jnp.where(gone, failure, state.code).astype(jnp.int32),
             steps=steps,
             evaluations=state.evaluations + evaluations,
@@ -95,7 +95,7 @@ def solve(
         return arrive(state._replace(memory=memory), there, evaluations), taken + 1, slow
 
     def in_budget(state: _State) -> jax.Array:
-        return (state.code == _RUNNING) & (state.steps < options.max_steps)
+        return (state.code == RUNNING) & (state.steps < options.max_steps)
 
     def round_(state: _State) -> _State:
         state, _, slow = jax.lax.while_loop(
@@ -103,8 +103,9 @@ def solve(
             advance,
             (state, jnp.int32(0), jnp.array(False)),
         )
-        here, found = state.here, inspect(surface, state.here, options.escape_saddles)
-        step, gain = found.newton_step, -(here.gradient @ found.newton_step) / 2
+        # At a bound, a way down may be blocked. Its opposite is tried next, and then the interior.
+        here, found = state.here, inspect(surface, state.here, probe, state.fruitless >= 2)
+        step, gain = found.newton_step, jnp.asarray(found.gain)
         lingering = gain >= state.inspected_gain / 2
         stuck = lingering & ~(here.value < state.inspected_value - here.noise)
         stationary = found.reliable & _is_stationary(
@@ -116,17 +117,21 @@ def solve(
         size = jnp.maximum(abs(here.x).max(), extent)
         leave = found.curves_down & (stationary | (slow & (state.fruitless % 2 == 0)))
         way_down = found.way_down * (jnp.maximum(size, 1) / abs(found.way_down).max())
-        step = jnp.where(leave, jnp.where(way_down @ here.gradient > 0, -way_down, way_down), step)
+        reverse = (way_down @ here.gradient > 0) ^ (state.fruitless == 1)
+        step = jnp.where(leave, jnp.where(reverse, -way_down, way_down), step)
         helped = in_budget(state) & (slow | leave | (abs(step).max() <= 0.01 * size))
         tries = helped * jnp.where(solved, 1, _HALVINGS)
-        there, evaluations = halve_until(_improves(here, step, leave), surface, here, step, tries)
+        improves = _improves(here, step, leave, surface.region.smooth)
+        there, evaluations = halve_until(improves, surface, here, step, tries)
         moved = (there.x != here.x).any()
 
-        fruitless = jnp.where(stuck & slow, state.fruitless + 1, 0)
+        fruitless = (state.fruitless + 1) * (
+            stuck & slow & (there.value >= here.value - here.noise)
+        )
         code = jnp.select(
-            [state.code != _RUNNING, solved, fruitless >= 3],
+            [state.code != RUNNING, solved, fruitless >= 3],
             [state.code, Status.SUCCESS, Status.STALLED],
-            _RUNNING,
+            RUNNING,
         )
         state = state._replace(
             code=code.astype(jnp.int32),
@@ -143,7 +148,7 @@ def solve(
         here=start,
         best=None if searches else start,
         memory=method.init(coordinates.tree(x0)),
-        code=jnp.where(start.finite, _RUNNING, Status.NON_FINITE).astype(jnp.int32),
+        code=jnp.where(start.finite, RUNNING, Status.NON_FINITE).astype(jnp.int32),
         steps=jnp.int32(0),
         evaluations=jnp.int32(1),
         path=jnp.broadcast_to(x0, (options.path_length, x0.size)),
@@ -154,7 +159,7 @@ def solve(
     )
     state = jax.lax.while_loop(in_budget, round_, state)
 
-    code = jnp.where(state.code == _RUNNING, Status.OUT_OF_STEPS, state.code)
+    code = jnp.where(state.code == RUNNING, Status.OUT_OF_STEPS, state.code)
     best = state.here if searches else choose(code == Status.SUCCESS, state.here, state.best)
     path = jnp.where(
         jnp.arange(options.path_length)[:, None] > state.steps, state.here.x, state.path
@@ -168,16 +173,18 @@ def _step(
 ) -> tuple[Sample, Any, jax.Array]:
     """One step of the method, and how many evaluations it took."""
     params, grads = coordinates.tree(here.x), coordinates.tree(here.gradient)
+    residuals = surface.residuals
     extra = {
+        "region": surface.region,
         "value": here.value,
         "grad": grads,
         "value_fn": lambda p: surface.value(coordinates.flat(p)),
     }
-    if surface.residuals:
-        extra["residual_fn"] = lambda p: surface.residuals(coordinates.flat(p))
+    if residuals is not None:
+        extra["residual_fn"] = lambda p: residuals(coordinates.flat(p))
     updates, new = method.update(grads, memory, params, **extra)
     before, after = landing_in(memory), landing_in(new)
-    searched = 0 if after is None else after.evaluations - before.evaluations
+    searched = jnp.int32(0) if after is None else after.evaluations - before.evaluations
     if Role.SEARCH in method.role:
         there = Sample(coordinates.flat(after.params), after.value, coordinates.flat(after.grad))
         return there, new, searched
@@ -213,12 +220,18 @@ def _is_stationary(
     return each_small | (small & (invisible | stuck)) | (lingering & (invisible | degenerate))
 
 
-def _improves(here: Sample, step: jax.Array, leave: jax.Array) -> Callable[[Sample], jax.Array]:
-    """A lower value; or an equal one with a flatter slope, or off a saddle a steeper one."""
+def _improves(
+    here: Sample, step: jax.Array, leave: jax.Array, smooth: bool
+) -> Callable[[Sample], jax.Array]:
+    """A lower value; or an equal one with a flatter slope, or off a saddle a steeper one.
+
+    Unless the objective is ``smooth``, the gradient is not its slope, and an equal value will do.
+    """
 
     def accept(there: Sample) -> jax.Array:
         before, after = here.gradient @ step, there.gradient @ step
         by_slope = jnp.where(leave, after < before, abs(after) < abs(before))
+        by_slope = by_slope if smooth else ~leave
         change = there.value - here.value
         return jnp.where(abs(change) <= here.noise, by_slope, change < 0)
 

@@ -2,55 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _checks, _data, _tree
-from jaxopt_notes._compile import precise, separate
-from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._objective import checked_scalar, split
-from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.solvers import loop
-from jaxopt_notes.solvers.implicit import Function, differentiably
-from jaxopt_notes.solvers.methods import lbfgs
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._compile import precise
+from jaxopt_notes._results import Status
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.solvers import augmented, loop
+from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
+from jaxopt_notes.solvers.implicit import as_root, detached
+from jaxopt_notes.solvers.inspection import DENSE_UP_TO
+from jaxopt_notes.solvers.methods import lbfgs, newton
+from jaxopt_notes.solvers.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms.value import Link, rule_of
 
 MAX_STEPS = 5000
-_LBFGS = lbfgs()
-
-
-class Task(NamedTuple):
-    """A user's function ``fn(params, *args)`` and its start."""
-
-    fn: Callable[..., Any]
-    start: Tree  # the moving leaves
-    fixed: Tree
-    args: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, fn: Callable[..., Any], x0: Tree, args: Any) -> "Task":
-        if not callable(fn):
-            raise TypeError(f"expected a function, not {fn!r}")
-        args = args if type(args) is tuple else (args,)
-        return cls(fn, *split(x0), tuple(map(_data.with_arrays, args)))
-
-    @property
-    def coordinates(self) -> Coordinates:
-        return Coordinates(self.start)
-
-    def __call__(self, x: jax.Array) -> Any:
-        return self.fn(_tree.merge(self.coordinates.tree(x), self.fixed), *self.args)
-
-    def scalar(self, x: jax.Array) -> jax.Array:
-        return checked_scalar(self(x)).astype(x.dtype)
-
-    def whole(self, found: Result) -> Result:
-        """A result for the moving leaves, with the other leaves put back."""
-        return replace(found, params=_tree.merge(found.params, self.fixed))
 
 
 def options(
@@ -59,7 +32,7 @@ def options(
     max_steps = min(_checks.count("max_steps", max_steps, minimum=0), 2**31 - 2)
     path_length = (max_steps + 1) * bool(record_path)
     if record_path:
-        x0 = task.coordinates.flat(task.start)
+        x0 = task.x0
         _checks.matrix_fits(path_length, x0.size, x0.dtype, "lower max_steps to record the path")
     tolerance = None if tolerance is None else _checks.positive("tolerance", tolerance)
     return loop.Options(np.int32(max_steps), tolerance, bool(escape_saddles), path_length)
@@ -71,6 +44,11 @@ def minimize(
     method: Link | None = None,
     args: Any = (),
     *,
+    bounds: Any = None,
+    equalities: Constraint = None,
+    inequalities: Constraint = None,
+    penalty: Any = None,
+    projection: Callable[[Tree], Tree] | None = None,
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
     escape_saddles: bool = True,
@@ -79,11 +57,21 @@ def minimize(
     """Find a local minimum of ``f(params, *args)``, starting from the pytree ``x0``.
 
     When the method slows down, the point is judged by its Newton step, which also finishes the
-    job. Success means that this step is negligible and that no negative curvature was found. It
-    works under ``jit`` and ``vmap``, and the solution has derivatives with respect to ``args``.
+    job. Success means that this step is negligible, that the constraints hold, and that no negative
+    curvature was found. It works under ``jit`` and ``vmap``, and the solution has derivatives with
+    respect to ``args``, the bounds and the penalty's strength.
 
     Args:
-        method: ``lbfgs()`` by default; any other method, or any first-order optimizer.
+        method: Any method or first-order optimizer. The default is ``lbfgs()``; ``newton()`` for
+            up to 64 parameters with equalities or inequalities; ``proximal_gradient()``, and no
+            other, for a penalty or a projection.
+        bounds: ``(lower, upper)``, each a number or a tree like the parameters, with infinity or
+            ``None`` for no bound. No function is evaluated outside them.
+        equalities: A function h(params, *args) whose values must be 0, or a list of such.
+        inequalities: Likewise, with values that must be 0 or less.
+        penalty: One of ``jn.regularizers``, added to f through its prox so that zeros are exact.
+        projection: A function from parameters to the nearest allowed ones, such as one of
+            ``optax.projections``.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
             default is the root of the precision.
         escape_saddles: Whether to look for negative curvature at the end, step off, and go on.
@@ -92,44 +80,105 @@ def minimize(
     >>> found = jn.minimize(lambda p: 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2, [-1.2, 1])
     >>> print(found.success, found.params.round(4))
     True [1. 1.]
+    >>> found = jn.minimize(jnp.sum, [1, 0], equalities=lambda p: p @ p - 2)
+    >>> print(found.params.round(4), found.multipliers.equalities.round(4))
+    [-1. -1.] 0.5
     """
-    task = Task.of(f, x0, args)
+    task, given = Task.of(f, x0, args, bounds), Given.of(equalities, inequalities)
     chosen = options(task, max_steps, tolerance, escape_saddles, record_path)
-    return task.whole(_minimize(task, method_or_default(method), chosen))
+    check_proximal(penalty, projection)
+    if penalty is not None or projection is not None:
+        _check_combination(task, given, method, penalty)
+    if given:
+        return task.whole(_constrained(task, given, method, chosen))
+    return task.whole(_minimize(task, method, chosen, penalty, projection))
 
 
-def method_or_default(method: Link | None) -> Link:
-    return _LBFGS if method is None else method
+def check_proximal(penalty: Any, projection: Any) -> None:
+    if penalty is not None and projection is not None:
+        raise ValueError("a penalty cannot be combined with a projection")
+    if penalty is not None and not hasattr(penalty, "prox"):
+        raise TypeError(f"the penalty needs a prox, as jn.regularizers have, but is {penalty!r}")
+    if projection is not None and not callable(projection):
+        raise TypeError(f"projection must be a function of the parameters, not {projection!r}")
+
+
+def _check_combination(task: Task, given: Given, method: Link | None, penalty: Any) -> None:
+    what = "a projection" if penalty is None else f"the penalty {penalty!r}"
+    if given:
+        raise ValueError(f"{what} cannot be combined with equalities or inequalities")
+    if task.bounds is not None and not getattr(penalty, "separable", False):
+        raise ValueError(f"{what} cannot be combined with bounds; l1, ridge and elastic_net can")
+    if method is not None and method != proximal_gradient():
+        raise ValueError(f"{what} needs method=proximal_gradient(), which is its default")
 
 
 @precise
-def _minimize(task: Task, method: Link, chosen: loop.Options) -> Result:
-    return run(task, task.scalar, method, chosen)[1]
-
-
-def half_squares(residuals: jax.Array) -> jax.Array:
-    return (residuals * residuals).sum() / 2
+def _minimize(
+    task: Task, method: Link | None, chosen: loop.Options, penalty: Any, projection: Any
+) -> Result:
+    region = task.region(penalty, projection)
+    x, found = run(task, Surface(task.scalar, region=region), method, chosen)
+    if task.bounds is None or not region.smooth:
+        return found
+    multipliers, active = Constraints.of(task, Given(None, None)).report(x, x[:0])
+    return replace(found, multipliers=multipliers, active=active)
 
 
 def run(
-    task: Task, fn: Function, method: Link, chosen: loop.Options, squares: bool = False
+    task: Task, surface: Surface, method: Link | None, chosen: loop.Options
 ) -> tuple[jax.Array, Result]:
-    """Minimize ``fn``, or half its sum of ``squares``. Returns the flat solution and the result."""
-    objective = half_squares if squares else lambda value: value
-    x0 = task.coordinates.flat(task.start)
-    numbers, skeleton = separate((x0, task.start, method, chosen))
+    """Minimize over a surface. Returns the flat solution and the result."""
+    region = surface.region
+    if method is None:
+        method = lbfgs() if region.smooth else proximal_gradient()
+    rule = rule_of(method)
+    outcome = detached(lambda: loop.solve(surface, task.x0, rule, task.coordinates, chosen))
+    code = _code(task, outcome)
+    x = as_root(
+        lambda found: region.conditions(jax.grad(surface.value), found),
+        outcome.best.x,
+        code,
+        definite=region.smooth,
+    )
+    return x, _result(task, lambda x: surface.value(x) + region.penalty(x), x, code, outcome)
 
-    def solver(fn: Function, numbers: list[Any]) -> tuple[jax.Array, jax.Array, loop.Outcome]:
-        x0, start, method, chosen = skeleton.fill(numbers)
-        surface = Surface(lambda x: objective(fn(x)), fn if squares else None)
-        outcome = loop.solve(surface, x0, rule_of(method), Coordinates(start), chosen)
-        return outcome.best.x, outcome.code, outcome
 
-    x, outcome = differentiably(solver, fn, x0, numbers, objective)
-    params = each(lambda new, old: new.astype(old.dtype), task.coordinates.tree(x), task.start)
+@precise
+def _constrained(task: Task, given: Given, method: Link | None, chosen: loop.Options) -> Result:
+    constraints, size = Constraints.of(task, given), task.x0.size
+    if not constraints.equal.size:
+        raise ValueError("the equalities and inequalities return no values")
+    if method is None:
+        method = newton() if size <= DENSE_UP_TO else lbfgs()
+    outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
+
+    def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        saddle = constraints.saddle_function(constraints.equal | (found[size:] > 0))
+        return constraints.widened(task.box).conditions(jax.grad(saddle), found)
+
+    code = _code(task, outcome)
+    point = as_root(conditions, jnp.append(outcome.best.x, y), code, definite=False)
+    x, y = point[:size], point[size:]
+    multipliers, active = constraints.report(x, y)
+    found = _result(task, task.scalar, x, code, outcome)
+    violation = constraints.excess(task.coordinates.flat(found.params)).max()
+    return replace(found, multipliers=multipliers, active=active, violation=violation)
+
+
+def _code(task: Task, outcome: loop.Outcome) -> jax.Array:
+    if task.bounds is None:
+        return outcome.code
+    return jnp.where((task.box.lower <= task.box.upper).all(), outcome.code, Status.INFEASIBLE)
+
+
+def _result(
+    task: Task, objective: Callable[..., Any], x: jax.Array, code: jax.Array, outcome: loop.Outcome
+) -> Result:
+    params = task.params(x)
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
-        value = objective(fn(task.coordinates.flat(params)))  # rounding has moved the point
+        value = objective(task.coordinates.flat(params))  # rounding has moved the point
     else:
-        value = _tree.valued(objective(fn(x)), outcome.best.value)
-    path = jax.vmap(task.coordinates.tree)(outcome.path) if chosen.path_length else None
-    return x, Result(outcome.code, params, value, outcome.steps, outcome.evaluations, path)
+        value = _tree.valued(objective(x), outcome.best.value)
+    path = jax.vmap(task.coordinates.tree)(outcome.path) if len(outcome.path) else None
+    return Result(code, params, value, outcome.steps, outcome.evaluations, path)

@@ -1,6 +1,6 @@
 """The one result of all solvers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,25 @@ _HEADLINES = {
     Status.NON_FINITE: "NOT solved: NaN or infinity at the start, or the steps diverged",
     Status.UNBOUNDED: "NOT solved: the function seems to fall without limit",
     Status.NEGATIVE_CURVATURE: "NOT solved: the matrix is not positive definite",
+    Status.INFEASIBLE: "NOT solved: the constraints conflict, at least near this point",
 }
+
+
+class Multipliers(NamedTuple):
+    """One number for each constraint, in L = f + λ·h + μ·g + a·(lower − x) + b·(x − upper).
+
+    Each is shaped as its function's value, or for bounds as the parameters; ``None`` if absent.
+    Loosening a constraint by δ lowers the optimum by δ times its multiplier.
+
+    >>> found = jn.minimize(jnp.square, 3.0, inequalities=lambda x: 1 - x)
+    >>> print(found.multipliers.inequalities.round(4), found.active.inequalities)
+    2.0 True
+    """
+
+    equalities: Tree = None
+    inequalities: Tree = None
+    lower: Tree = None
+    upper: Tree = None
 
 
 @result
@@ -36,6 +54,18 @@ class Result(HasStatus):
     """For statistical fits, a tree like ``params``."""
     rank: jax.Array | None = None
     """For least squares, the rank of the matrix or of the Jacobian."""
+    multipliers: Multipliers | None = None
+    """For bounds, equalities and inequalities."""
+    active: Multipliers | None = None
+    """In the same form, whether each of those holds with equality."""
+    violation: jax.Array | None = None
+    """The most by which an equality or an inequality fails."""
+    gap: jax.Array | None = None
+    """For ``dual_ascent``, the value less that of the dual function."""
+    primal_residual: jax.Array | None = None
+    """For ``admm``, ‖Ax − z‖."""
+    dual_residual: jax.Array | None = None
+    """For ``admm``, ‖∇f(x) + Aᵀy‖."""
 
     def _describe(self) -> str:
         lines = [
@@ -45,6 +75,9 @@ class Result(HasStatus):
         ]
         if self.standard_errors is not None:
             lines.append(f"  errors  {_brief(self.standard_errors)}")
+        for name in ("violation", "gap", "primal_residual", "dual_residual"):
+            if getattr(self, name) is not None:
+                lines.append(f"  {name.replace('_', ' '):7} {getattr(self, name):.3g}")
         return "\n".join([*lines, f"  after {self.steps} steps and {self.evaluations} evaluations"])
 
 

@@ -10,6 +10,7 @@ from jaxopt_notes import _tree
 from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.linalg.lanczos import Product
+from jaxopt_notes.solvers.regions import Function, NewtonSystem, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
 
 
@@ -33,34 +34,60 @@ def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
 
 
 class Surface(NamedTuple):
-    value: Callable[[jax.Array], jax.Array]
-    residuals: Callable[[jax.Array], jax.Array] | None = None  # for a sum of squares
+    value: Function
+    residuals: Function | None = None  # for a sum of squares
+    region: Region = Region()
 
     def sample(self, x: jax.Array) -> Sample:
+        """At the nearest point of the region. The value includes the penalty, the gradient not."""
+        x = self.region.enter(x)
         value, gradient = jax.value_and_grad(self.value)(x)
-        return Sample(x, value.astype(x.dtype), gradient)
+        value = _tree.plus(value.astype(x.dtype), self.region.penalty(x))
+        return Sample(x, value, self.region.felt(x, gradient))
 
-    def curvature(self, here: Sample) -> tuple[Product, float]:
-        """Products with the Hessian, and their relative error.
+    def scaled(self, root: jax.Array) -> "Surface":
+        """The surface times ``root`` squared."""
+        residuals = self.residuals
+        return Surface(
+            lambda x: self.value(x) * (root * root),
+            None if residuals is None else lambda x: residuals(x) * root,
+            self.region.scaled(root * root),
+        )
+
+    def derivatives(self, x: jax.Array) -> tuple[jax.Array, Product, float]:
+        """The gradient, products with the Hessian, and their relative error.
 
         If JAX cannot differentiate the function twice, they are differences of gradients.
         """
-        x, eps, gradient = here.x, float(jnp.finfo(here.x.dtype).eps), jax.grad(self.value)
+        eps, gradient = float(jnp.finfo(x.dtype).eps), jax.grad(self.value)
         try:
             # Reverse mode twice, because forward mode refuses a custom_vjp only when compiling.
-            _, pull_back = jax.vjp(gradient, x)
+            slope, pull_back = jax.vjp(gradient, x)
             jax.eval_shape(pull_back, x)
         except (TypeError, ValueError, NotImplementedError):
-            return _by_differences(gradient, x, eps), eps**0.5
-        return lambda v: pull_back(v)[0], eps
+            return gradient(x), _by_differences(gradient, x, eps, self.region), eps**0.5
+        return slope, lambda v: pull_back(v)[0], eps
+
+    def newton_system(self, x: jax.Array, interior: Any = False) -> tuple[NewtonSystem, float]:
+        gradient, hessian, eps = self.derivatives(x)
+        return self.region.newton_system(x, gradient, hessian, interior), eps
+
+    def curvature(self, here: Sample) -> tuple[Product, float]:
+        """Products with the Hessian in the variables that are free to move, and their error."""
+        system, eps = self.newton_system(here.x)
+        return system.product, eps
 
 
-def _by_differences(gradient: Product, x: jax.Array, eps: float) -> Product:
+def _by_differences(gradient: Product, x: jax.Array, eps: float, region: Region) -> Product:
+    reach = eps ** (1 / 3) * jnp.maximum(abs(x).max(), 1)
+    centre = region.inset(x, reach)
+
     # One call at a time, since a function without second derivatives often has no batching rule.
     @jax.custom_batching.sequential_vmap
     def product(v: jax.Array) -> jax.Array:
-        h = eps ** (1 / 3) * jnp.maximum(abs(x).max(), 1) / _tree.nonzero(abs(v).max())
-        ahead, behind = jax.lax.map(gradient, jnp.stack([x + h * v, x - h * v]))
+        h = reach / _tree.nonzero(abs(v).max())
+        ends = [region.inset(centre + sign * h * v, 0 * reach) for sign in (1, -1)]
+        ahead, behind = jax.lax.map(gradient, jnp.stack(ends))
         return (ahead - behind) / (2 * h)
 
     return product
@@ -72,7 +99,7 @@ def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface,
         raise ValueError("this method needs the parameters: call update(grads, state, params, ...)")
     coordinates = Coordinates(params)
 
-    def over_vectors(name: str) -> Callable[[jax.Array], jax.Array]:
+    def over_vectors(name: str) -> Function:
         def call(x: jax.Array) -> jax.Array:
             if name not in extra:
                 raise TypeError(f"this method needs update(..., value=, grad=, {name}=)")
@@ -80,7 +107,8 @@ def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface,
 
         return call
 
-    surface = Surface(over_vectors("value_fn"), over_vectors("residual_fn"))
+    region = extra.get("region", Region())
+    surface = Surface(over_vectors("value_fn"), over_vectors("residual_fn"), region)
     return coordinates, surface, coordinates.flat(params)
 
 
@@ -109,8 +137,8 @@ def search_rule(
 
     def start(params: Tree) -> Landing:
         x = Coordinates(params).flat(params)
-        zeros = [_tree.each(jnp.zeros_like, params) for _ in range(2)]
-        return Landing(*zeros, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), init(x))
+        point, grad = (_tree.each(jnp.zeros_like, params) for _ in range(2))
+        return Landing(point, grad, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), init(x))
 
     def update(updates: Tree, state: Landing, params: Tree, **extra: Any) -> tuple[Tree, Landing]:
         coordinates, surface, x = _context(params, extra)

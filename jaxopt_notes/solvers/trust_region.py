@@ -62,10 +62,10 @@ def newton_cg(max_products: Annotated[int, _checks.count] = 250) -> Rule:
         product, _ = surface.curvature(here)
         slope = _tree.norm(here.gradient)
         steepest = jnp.maximum(old["steepest"], slope)
-        tolerance = jnp.clip(jnp.sqrt(slope / steepest), 1e-4, 0.1)
+        accuracy = jnp.clip(jnp.sqrt(slope / steepest), 1e-4, 0.1)
 
         def propose(radius: jax.Array) -> _Proposal:
-            found = cg.solve(product, -here.gradient, tolerance, max_products, radius=radius)
+            found = cg.solve(product, -here.gradient, accuracy, max_products, radius=radius)
             fall = found.x @ (found.residual - here.gradient) / 2
             return _Proposal(found.x, _tree.norm(found.x), fall)
 

@@ -1,0 +1,184 @@
+"""Where a solver may go, and the part of the objective that has kinks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes import _tree
+from jaxopt_notes.linalg.lanczos import Product, irregular
+
+Function = Callable[[jax.Array], jax.Array]
+
+
+class NewtonSystem(NamedTuple):
+    """The Newton step is ``offset + lift(w)``, where ``product(w) = −gradient``."""
+
+    product: Product
+    gradient: jax.Array
+    lift: Product = lambda w: w
+    offset: Any = 0.0
+    offset_gain: Any = 0.0  # how much the offset lowers the objective
+
+
+class Region:
+    """All of space, with nothing added to the function."""
+
+    smooth = True
+
+    def enter(self, x: jax.Array) -> jax.Array:
+        """The nearest point of the region."""
+        return x
+
+    def inset(self, x: jax.Array, margin: jax.Array) -> jax.Array:
+        """The nearest point with ``margin`` to spare on each side, where there is room."""
+        return x
+
+    def penalty(self, x: jax.Array) -> Any:
+        return 0.0
+
+    def felt(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        """The part of the gradient that no bound takes up."""
+        return gradient
+
+    def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
+        """The part of a direction that does not lead out."""
+        return way
+
+    def usable(self, x: jax.Array, felt: jax.Array, direction: jax.Array) -> jax.Array:
+        """An uphill direction, less what would move held variables or lead out when reversed."""
+        return direction
+
+    def scaled(self, factor: jax.Array) -> "Region":
+        """The region for the objective times ``factor``."""
+        return self
+
+    def newton_system(
+        self, x: jax.Array, gradient: jax.Array, hessian: Product, interior: Any
+    ) -> NewtonSystem:
+        """With ``interior``, a variable stays on a bound even if the gradient in it is 0."""
+        return NewtonSystem(hessian, gradient)
+
+    def conditions(self, gradient: Function, solution: jax.Array) -> Function:
+        """A function that is zero at the solution, and at that of any nearby problem."""
+        return gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Box(Region):
+    """Bounds. A variable that the gradient presses against one is held there."""
+
+    lower: jax.Array
+    upper: jax.Array
+
+    def enter(self, x: jax.Array) -> jax.Array:
+        return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
+
+    def inset(self, x: jax.Array, margin: jax.Array) -> jax.Array:
+        return self.enter(jnp.clip(x, self.lower + margin, self.upper - margin))
+
+    def held(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        low, high = x <= self.lower, x >= self.upper
+        return (low & (gradient > 0)) | (high & (gradient < 0)) | (low & high)
+
+    def touches(self, x: jax.Array) -> jax.Array:
+        return (x <= self.lower) | (x >= self.upper)
+
+    def felt(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        return jnp.where(self.held(x, gradient), 0, gradient)
+
+    def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
+        return -self.felt(x, -way)
+
+    def usable(self, x: jax.Array, felt: jax.Array, direction: jax.Array) -> jax.Array:
+        direction = jnp.where(self.touches(x) & (felt == 0), 0, direction)
+        return self.felt(x, jnp.sign(felt @ direction) * direction)
+
+    def newton_system(
+        self, x: jax.Array, gradient: jax.Array, hessian: Product, interior: Any
+    ) -> NewtonSystem:
+        held = self.held(x, gradient) | (interior & self.touches(x) & (gradient == 0))
+
+        def free(v: jax.Array) -> jax.Array:
+            return jnp.where(held, 0, v)
+
+        return NewtonSystem(lambda v: jnp.where(held, v, hessian(free(v))), free(gradient), free)
+
+    def conditions(self, gradient: Function, solution: jax.Array) -> Function:
+        slope = gradient(solution)
+        held = self.held(solution, slope)
+        bound = jnp.where(held, jnp.where(slope > 0, self.lower, self.upper), 0)
+        return lambda x: jnp.where(held, x - bound, gradient(jnp.where(held, bound, x)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Proximal(Region):
+    """A set or a penalty φ, known through ``prox(x, t)``: the minimizer of t·φ + ‖· − x‖²/2."""
+
+    prox: Callable[[jax.Array, Any], jax.Array]
+    value: Callable[[jax.Array], Any] | None = None  # None for a set
+    within: Region = dataclasses.field(default_factory=Region)
+    convex: bool = True
+    factor: Any = 1.0
+    smooth = False
+
+    def step(self, x: jax.Array, t: jax.Array) -> jax.Array:
+        return self.within.enter(self.prox(x, t * self.factor))
+
+    def enter(self, x: jax.Array) -> jax.Array:
+        if self.value is not None:
+            return self.within.enter(x)
+        inside = self.prox(x, 0.0)
+        rounding = 8 * jnp.finfo(x.dtype).eps * abs(x).max()
+        return jnp.where((x == 0) & (abs(inside) <= rounding), 0, inside)
+
+    def inset(self, x: jax.Array, margin: jax.Array) -> jax.Array:
+        return self.within.inset(x, margin)
+
+    def penalty(self, x: jax.Array) -> Any:
+        if self.value is None:
+            return 0.0
+        return self.factor * self.value(x if self.convex else jax.lax.stop_gradient(x))
+
+    def scaled(self, factor: jax.Array) -> "Proximal":
+        return dataclasses.replace(self, factor=factor * self.factor)
+
+    def _natural_step(self, x: jax.Array, gradient: jax.Array, hessian: Product) -> jax.Array:
+        """About one over the curvature. Any step has the same fixed points, if φ is convex."""
+        probe = irregular(x)
+        stiffness = _tree.norm(hessian(probe)) / _tree.norm(probe)
+        slope = _tree.norm(gradient) / _tree.nonzero(_tree.norm(x))
+        t = 0.25 / _tree.nonzero(jnp.maximum(stiffness, slope))
+        return jax.lax.stop_gradient(t if self.convex else t * jnp.finfo(x.dtype).eps)
+
+    def newton_system(
+        self, x: jax.Array, gradient: jax.Array, hessian: Product, interior: Any
+    ) -> NewtonSystem:
+        """Newton's method on x = prox(x − t·g), made symmetric.
+
+        With D the prox's Jacobian and r its step, the Newton step is r + D·w, where
+        (D·H·D + D·(1 − D)/t)·w = −D·(g + ∇φ + H·r). The second term is the curvature of φ.
+        """
+        t = self._natural_step(x, gradient, hessian)
+        landing, lift = jax.linearize(lambda u: self.step(u, t), x - t * gradient)
+        offset = landing - x
+        # This lifts the directions that D removes above the rounding error of the others.
+        floor = 64 * jnp.finfo(x.dtype).eps
+
+        def product(w: jax.Array) -> jax.Array:
+            kept = lift(w)
+            return lift(hessian(kept) + (w - kept) / t) + floor * (w - kept) / t
+
+        slope = jax.grad(self.penalty)(landing) if self.value else 0
+        total = lift(gradient + slope + hessian(offset))
+        return NewtonSystem(product, total, lift, offset, offset @ offset / t)
+
+    def conditions(self, gradient: Function, solution: jax.Array) -> Function:
+        def residual(x: jax.Array) -> jax.Array:
+            slope, pull_back = jax.vjp(gradient, x)
+            t = self._natural_step(x, slope, lambda v: pull_back(v)[0])
+            return x - self.step(x - t * slope, t)
+
+        return residual
