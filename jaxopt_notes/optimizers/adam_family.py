@@ -48,7 +48,12 @@ def adamw(
     *,
     nesterov: bool = False,
 ) -> Transformation:
-    """AdamW: step = −rate·(m̂ / (√v̂ + ε) + λ·parameter) (Loshchilov and Hutter, 2019)."""
+    """AdamW: step = −rate·(m̂ / (√v̂ + ε) + λ·parameter) (Loshchilov and Hutter, 2019).
+
+    >>> optimizer = jn.adamw(0.1, weight_decay=0.5)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(2.0), 2.0)[0]:.4g}")
+    -0.2
+    """
     direction = t.ratio(mean(b1, nesterov, mu_dtype), rms(b2, eps, eps_root))
     return series(
         **{"nadam" if nesterov else "adam": direction},
@@ -67,7 +72,12 @@ def nadam(
     *,
     nesterov: bool = True,
 ) -> Transformation:
-    """Nadam: Adam with the look-ahead of ``nesterov`` in place of m̂ (Dozat, 2016)."""
+    """Nadam: Adam with the look-ahead of ``nesterov`` in place of m̂ (Dozat, 2016).
+
+    >>> optimizer = jn.nadam(0.3, b1=0.5)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.4
+    """
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
@@ -85,6 +95,11 @@ def amsgrad(
     """AMSGrad: step = −rate·m̂ / (√(largest v̂ so far) + ε) (Reddi, Kale and Kumar, 2018).
 
     The paper's form has neither bias correction.
+
+    >>> optimizer = jn.amsgrad(0.1, b1=0.0)
+    >>> _, state = optimizer.update(4.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(1.0, state)[0]:.4g}")
+    -0.025
     """
     numerator = mean(b1, dtype=mu_dtype) if bias_correction_mu else t.momentum(b1, mu_dtype)
     correction = [t.bias_correction(b2)] if bias_correction_nu else []
@@ -98,7 +113,13 @@ def amsgrad(
 def adamax(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-8
 ) -> Transformation:
-    """AdaMax: step = −rate·m̂ / u, with u ← max(β₂·u, |g| + ε) (Kingma and Ba, 2015)."""
+    """AdaMax: step = −rate·m̂ / u, with u ← max(β₂·u, |g| + ε) (Kingma and Ba, 2015).
+
+    >>> optimizer = jn.adamax(0.1, b1=0.0, b2=0.5)
+    >>> _, state = optimizer.update(4.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(1.0, state)[0]:.4g}")
+    -0.05
+    """
     return series(
         adamax=adamax_direction(b1, b2, eps), learning_rate=t.learning_rate(learning_rate)
     )
@@ -115,7 +136,12 @@ def radam(
     *,
     nesterov: bool = False,
 ) -> Transformation:
-    """RAdam: momentum alone at first, then Adam scaled by ``rectification`` (Liu et al., 2020)."""
+    """RAdam: momentum alone at first, then Adam scaled by ``rectification`` (Liu et al., 2020).
+
+    >>> optimizer = jn.radam(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.3
+    """
     rectified = rms(b2, eps, eps_root, t.rectification(b2, threshold))
     return series(
         radam=t.ratio(mean(b1, nesterov), rectified), learning_rate=t.learning_rate(learning_rate)
@@ -134,7 +160,12 @@ def adabelief(
     *,
     nesterov: bool = False,
 ) -> Transformation:
-    """AdaBelief: Adam with v the moving average of |g − m|² (Zhuang et al., 2020)."""
+    """AdaBelief: Adam with v the moving average of |g − m|² (Zhuang et al., 2020).
+
+    >>> optimizer = jn.adabelief(0.1, b1=0.5)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.2
+    """
     spread = t.chain(t.mean_square(b2, floor=eps_root), t.bias_correction(b2), t.root(eps))
     return series(
         adabelief=t.belief(b1, spread, nesterov),
@@ -147,7 +178,12 @@ def adabelief(
 def yogi(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-3
 ) -> Transformation:
-    """Yogi: Adam with v ← v − (1 − β₂)·sign(v − |g|²)·|g|² (Zaheer et al., 2018)."""
+    """Yogi: Adam with v ← v − (1 − β₂)·sign(v − |g|²)·|g|² (Zaheer et al., 2018).
+
+    >>> optimizer = jn.yogi(0.1, eps=1.0)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.075
+    """
     spread = t.chain(t.additive_mean_square(b2, 1e-6), t.bias_correction(b2), t.root(eps))
     return series(yogi=t.ratio(mean(b1), spread), learning_rate=t.learning_rate(learning_rate))
 
@@ -161,7 +197,12 @@ def lion(
     weight_decay: NonNegative = 1e-3,
     mask: Mask = None,
 ) -> Transformation:
-    """Lion: step = −rate·(sign(β₁·m + (1 − β₁)·g) + λ·parameter) (Chen et al., 2023)."""
+    """Lion: step = −rate·(sign(β₁·m + (1 − β₁)·g) + λ·parameter) (Chen et al., 2023).
+
+    >>> optimizer = jn.lion(0.1, weight_decay=0.0)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.1
+    """
     return series(
         lion=t.sign_momentum(b1, b2, mu_dtype),
         weight_decay=decay_weights(weight_decay, mask),
@@ -176,6 +217,11 @@ def laprop(
     """LaProp: the corrected mean of g / (√v̂ + ε) (Ziyin, Wang and Ueda, 2020).
 
     It scales first and averages second; Adam does both to the raw gradient.
+
+    >>> optimizer = jn.laprop(0.3, b1=0.5, b2=0.0)
+    >>> _, state = optimizer.update(100.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(-1.0, state)[0]:.4g}")
+    0.1
     """
     return series(
         laprop=t.chain(normalized=t.ratio(t.identity(), rms(b2, eps)), mean=mean(b1)),
@@ -195,6 +241,10 @@ def swats(
 
     See ``switch_when_settled`` for the rule (Keskar and Socher, 2017). The paper uses ε as the
     tolerance too, but 1e-9 is below what float32 resolves in a rate.
+
+    >>> optimizer = jn.swats(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.1
     """
     spread = t.chain(t.mean_square(b2), t.root(eps), t.bias_correction(b2, after_root=True))
     first = series(adam=t.ratio(mean(b1), spread), learning_rate=t.learning_rate(learning_rate))

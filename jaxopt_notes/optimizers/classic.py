@@ -31,7 +31,13 @@ def adagrad(
     initial_accumulator_value: NonNegative = 0.1,
     eps: NonNegative = 1e-7,
 ) -> Transformation:
-    """Adagrad: step = −rate·g / √(Σ|g|² + ε) (Duchi, Hazan and Singer, 2011)."""
+    """Adagrad: step = −rate·g / √(Σ|g|² + ε) (Duchi, Hazan and Singer, 2011).
+
+    >>> optimizer = jn.adagrad(0.1, initial_accumulator_value=0.0)
+    >>> _, state = optimizer.update(3.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(4.0, state)[0]:.4g}")
+    -0.08
+    """
     length = t.chain(t.sum_of_squares(initial_accumulator_value), t.root(eps_root=eps))
     return series(
         adagrad=t.ratio(t.identity(), length), learning_rate=t.learning_rate(learning_rate)
@@ -49,6 +55,10 @@ def adadelta(
     """Adadelta: step = −rate·g·rms(earlier steps) / rms(g) (Zeiler, 2012).
 
     With no learning rate, the rate is the paper's 1; optax then omits the sign and goes uphill.
+
+    >>> optimizer = jn.adadelta(rho=0.0)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.001
     """
     return series(
         weight_decay=decay_weights(weight_decay, weight_decay_mask),
@@ -72,6 +82,10 @@ def rmsprop(
     """RMSprop: step = −rate·g / √(v + ε), with v the moving average of |g|².
 
     ``centered`` subtracts the squared mean from v (Graves, 2013). Momentum acts on the step.
+
+    >>> optimizer = jn.rmsprop(0.1, decay=0.75)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.2
     """
 
     def corrected(moment: Link) -> Link:

@@ -54,7 +54,13 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.SGD``: v ← β·v + (1 − dampening)·g, where the first v is g itself."""
+    """``torch.optim.SGD``: v ← β·v + (1 − dampening)·g, where the first v is g itself.
+
+    >>> optimizer = jn.like_torch.sgd(0.1, momentum=0.5, dampening=0.5)
+    >>> _, state = optimizer.update(2.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(2.0, state)[0]:.4g}")
+    -0.2
+    """
     if not is_off(dampening):
         if nesterov:
             raise ValueError("nesterov=True needs dampening=0")
@@ -73,7 +79,13 @@ def adagrad(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.Adagrad``: ε is outside the root, and the sum starts at 0."""
+    """``torch.optim.Adagrad``: step = −lr·g / (√s + ε), where the sum s of squares starts at 0.
+
+    >>> optimizer = jn.like_torch.adagrad(0.1)
+    >>> _, state = optimizer.update(3.0, optimizer.init(0.0))
+    >>> print(f"{optimizer.update(4.0, state)[0]:.4g}")
+    -0.08
+    """
     direction = t.ratio(
         t.identity(), t.chain(t.sum_of_squares(initial_accumulator_value), t.root(eps))
     )
@@ -90,7 +102,12 @@ def adadelta(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.Adadelta``."""
+    """``torch.optim.Adadelta``: step = −lr·g·√(u + ε) / √(v + ε), as in ``restore_units``.
+
+    >>> optimizer = jn.like_torch.adadelta(rho=0.0)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.001
+    """
     return _optimizer(lr, weight_decay, maximize, adadelta=_shared.adadelta_direction(rho, eps))
 
 
@@ -105,7 +122,12 @@ def rmsprop(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.RMSprop``: ε is outside the root, and momentum comes before the rate."""
+    """``torch.optim.RMSprop``: step = −lr·g / (√v + ε); momentum comes before the rate.
+
+    >>> optimizer = jn.like_torch.rmsprop(0.1, alpha=0.75)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.2
+    """
     spread = t.mean_square(alpha)
     if centered:
         spread = t.variance(spread, t.momentum(alpha))
@@ -124,7 +146,12 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> Transformation:
-    """``torch.optim.Adam``. Its AMSGrad takes the maximum before the bias correction."""
+    """``torch.optim.Adam``: step = −lr·m̂ / (√v̂ + ε). Its AMSGrad takes the largest v, not v̂.
+
+    >>> optimizer = jn.like_torch.adam(0.1, maximize=True)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    0.1
+    """
     b1, b2 = betas
     largest = [t.running_max()] if amsgrad else []
     spread = t.chain(t.mean_square(b2), *largest, t.bias_correction(b2), t.root(eps))
@@ -141,7 +168,12 @@ def adamw(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.AdamW``: Adam with decoupled weight decay, by default 100 times optax's."""
+    """``torch.optim.AdamW``: Adam's step − lr·λ·parameter, with 100 times optax's default λ.
+
+    >>> optimizer = jn.like_torch.adamw(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(2.0), 2.0)[0]:.4g}")
+    -0.102
+    """
     return adam(
         lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
     )
@@ -156,7 +188,12 @@ def adamax(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.Adamax``."""
+    """``torch.optim.Adamax``: step = −lr·m̂ / u, with u ← max(β₂·u, |g| + ε).
+
+    >>> optimizer = jn.like_torch.adamax(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.1
+    """
     b1, b2 = betas
     return _optimizer(lr, weight_decay, maximize, adamax=_shared.adamax_direction(b1, b2, eps))
 
@@ -172,7 +209,12 @@ def nadam(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.NAdam``: the look-ahead's decay warms up from β₁ / 2."""
+    """``torch.optim.NAdam``: the look-ahead's decay warms up from β₁ / 2.
+
+    >>> optimizer = jn.like_torch.nadam(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.1056
+    """
     b1, b2 = betas
     direction = t.ratio(t.nesterov(b1, warmup=momentum_decay), rms(b2, eps))
     return _optimizer(lr, weight_decay, maximize, decoupled_weight_decay, nadam=direction)
@@ -188,7 +230,12 @@ def radam(
     *,
     maximize: bool = False,
 ) -> Transformation:
-    """``torch.optim.RAdam``: ε is added before the bias correction."""
+    """``torch.optim.RAdam``: ε is added before the bias correction.
+
+    >>> optimizer = jn.like_torch.radam(0.1)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
+    -0.3
+    """
     b1, b2 = betas
     spread = t.chain(
         t.mean_square(b2), t.root(eps), t.bias_correction(b2, after_root=True), t.rectification(b2)

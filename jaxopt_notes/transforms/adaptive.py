@@ -31,7 +31,12 @@ def rms_scale(decay: Decay, eps: NonNegative = 1e-8, eps_root: NonNegative = 0.0
 
 @piece
 def variance(square: Link, mean: Link) -> Link:
-    """E|g|² − |E g|² from two estimates of the moments; rounding cannot make it negative."""
+    """E|g|² − |E g|² from two estimates of the moments; rounding cannot make it negative.
+
+    >>> spread = jn.variance(jn.mean_square(0.5), jn.momentum(0.5))
+    >>> print(f"{spread.update(4.0, spread.init(0.0))[0]:.4g}")
+    4
+    """
     return parallel(lambda v, m: jnp.maximum(v - abs_square(m), 0), square=square, mean=mean)
 
 
@@ -65,6 +70,10 @@ def nesterov(decay: Decay, warmup: NonNegative = None, dtype: DType = None) -> L
 
     With ``warmup`` ψ, the look-ahead uses μₜ = β·(1 − ½·0.96^(ψt)) for β, as torch does. For
     Nesterov's momentum in plain SGD, see ``heavy_ball``.
+
+    >>> ahead = jn.nesterov(0.5)
+    >>> print(f"{ahead.update(3.0, ahead.init(0.0))[0]:.4g}")
+    4
     """
 
     def warm(t: jax.Array) -> Forgetting:
@@ -82,6 +91,10 @@ def belief(decay: Decay, spread: Link, nesterov: Flag = False) -> Link:
     """The corrected mean m̂, divided by ``spread`` applied to the surprise g − m.
 
     Both use one moving average m (Zhuang et al., 2020).
+
+    >>> trust = jn.belief(0.5, jn.pointwise(jnp.abs))
+    >>> print(f"{trust.update(4.0, trust.init(0.0))[0]:.4g}")
+    2
     """
     corrected = chain(pointwise(lambda x: x.mean), bias_correction(decay))
     surprise = pointwise(lambda x: x.gradient - x.mean)
@@ -101,6 +114,10 @@ def rectification(decay: Decay, threshold: Threshold = 5.0) -> Link:
 
     The output is 1 while the average's effective length ρ is below ``threshold``, and then x / r
     with r² = h(ρ) / h(ρ∞), h(ρ) = (ρ − 4)(ρ − 2) / ρ.
+
+    >>> rectify = jn.rectification(0.999)
+    >>> print(f"{rectify.update(7.0, rectify.init(0.0))[0]:.4g}")
+    1
     """
 
     def h(length: Any) -> Any:

@@ -35,7 +35,12 @@ def _real(value: Any) -> Callable[[jax.Array], jax.Array]:
 
 @piece
 def momentum(decay: Decay, dtype: DType = None) -> Link:
-    """The moving average m ← β·m + (1 − β)·g, stored in ``dtype`` if one is given."""
+    """The moving average m ← β·m + (1 − β)·g, stored in ``dtype`` if one is given.
+
+    >>> mean = jn.momentum(0.75)
+    >>> print(f"{mean.update(8.0, mean.init(0.0))[0]:.4g}")
+    2
+    """
     return _tracking(decay.average, _zeros(dtype))
 
 
@@ -46,6 +51,11 @@ def heavy_ball(
     """Polyak's momentum v ← β·v + (1 − dampening)·g.
 
     The output is v, or with ``nesterov`` the look-ahead g + β·v (Sutskever et al., 2013).
+
+    >>> velocity = jn.heavy_ball(0.5)
+    >>> _, state = velocity.update(4.0, velocity.init(0.0))
+    >>> print(f"{velocity.update(4.0, state)[0]:.4g}")
+    6
     """
     keep, damped = decay.keep, times(1 - dampening)
 
@@ -58,7 +68,12 @@ def heavy_ball(
 
 @piece
 def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0.0) -> Link:
-    """The moving average v ← β·v + (1 − β)·|g|² + floor, starting from ``initial``."""
+    """The moving average v ← β·v + (1 − β)·|g|² + floor, starting from ``initial``.
+
+    >>> square = jn.mean_square(0.75)
+    >>> print(f"{square.update(4.0, square.init(0.0))[0]:.4g}")
+    4
+    """
 
     def step(v: jax.Array, g: jax.Array) -> jax.Array:
         # With the floor added last, XLA computes v twice and keeps a copy of the old one.
@@ -69,7 +84,12 @@ def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0
 
 @piece
 def additive_mean_square(decay: Decay, initial: NonNegative = 0.0) -> Link:
-    """Yogi's second moment v ← v − (1 − β)·sign(v − |g|²)·|g|² (Zaheer et al., 2018)."""
+    """Yogi's second moment v ← v − (1 − β)·sign(v − |g|²)·|g|² (Zaheer et al., 2018).
+
+    >>> square = jn.additive_mean_square(0.75, initial=10.0)
+    >>> print(f"{square.update(2.0, square.init(0.0))[0]:.4g}")
+    9
+    """
 
     def step(v: jax.Array, g: jax.Array) -> jax.Array:
         square = abs_square(g)
@@ -80,19 +100,36 @@ def additive_mean_square(decay: Decay, initial: NonNegative = 0.0) -> Link:
 
 @piece
 def sum_of_squares(initial: NonNegative = 0.0) -> Link:
-    """The running sum s ← s + |g|²."""
+    """The running sum s ← s + |g|².
+
+    >>> total = jn.sum_of_squares(initial=1.0)
+    >>> print(f"{total.update(3.0, total.init(0.0))[0]:.4g}")
+    10
+    """
     return _tracking(lambda s, g: s + abs_square(g), _real(initial))
 
 
 @piece
 def running_max() -> Link:
-    """The largest input so far, for inputs that are not negative, such as a second moment."""
+    """The largest input so far, for inputs that are not negative, such as a second moment.
+
+    >>> largest = jn.running_max()
+    >>> _, state = largest.update(5.0, largest.init(0.0))
+    >>> print(f"{largest.update(2.0, state)[0]:.4g}")
+    5
+    """
     return _tracking(lambda largest, x: jnp.maximum(largest, x.real), _real(0))
 
 
 @piece
 def decaying_max(decay: Decay, eps: NonNegative = 0.0) -> Link:
-    """AdaMax's infinity norm u ← max(β·u, |g| + ε)."""
+    """AdaMax's infinity norm u ← max(β·u, |g| + ε).
+
+    >>> largest = jn.decaying_max(0.5)
+    >>> _, state = largest.update(-8.0, largest.init(0.0))
+    >>> print(f"{largest.update(1.0, state)[0]:.4g}")
+    4
+    """
 
     def step(u: jax.Array, g: jax.Array) -> jax.Array:
         return jnp.maximum(decay.keep * u, abs(g) + at_least_tiny(eps, u, power=0.5))
@@ -106,6 +143,10 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
 
     With ``after_root`` the input is the root of such an average, and the divisor is √(1 − βᵗ).
     1 − βᵗ is found as that average of the constant 1, so it stays right when β is scheduled.
+
+    >>> mean = jn.chain(jn.momentum(0.75), jn.bias_correction(0.75))
+    >>> print(f"{mean.update(8.0, mean.init(0.0))[0]:.4g}")
+    8
     """
 
     def step(weight: jax.Array) -> tuple[jax.Array, Any]:
@@ -118,7 +159,12 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
 
 @piece
 def restore_units(decay: Decay, eps: NonNegative) -> Link:
-    """Adadelta's numerator: y = √(u + ε)·x, then u ← β·u + (1 − β)·|y|² (Zeiler, 2012)."""
+    """Adadelta's numerator: y = √(u + ε)·x, then u ← β·u + (1 − β)·|y|² (Zeiler, 2012).
+
+    >>> units = jn.restore_units(0.9, eps=0.25)
+    >>> print(f"{units.update(3.0, units.init(0.0))[0]:.4g}")
+    1.5
+    """
 
     def step(u: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         y = root_of(u, eps) * x
@@ -129,7 +175,13 @@ def restore_units(decay: Decay, eps: NonNegative) -> Link:
 
 @piece
 def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
-    """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g."""
+    """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g.
+
+    >>> sign = jn.sign_momentum(0.9, 0.5)
+    >>> _, state = sign.update(4.0, sign.init(0.0))
+    >>> print(f"{sign.update(-1.0, state)[0]:.4g}")
+    1
+    """
 
     def step(m: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
         return b2.average(m, g), jnp.sign(b1.average(m, g))

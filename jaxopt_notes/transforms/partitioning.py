@@ -19,7 +19,12 @@ _Ordered = Annotated[Mapping[Any, Link], lambda name, value: OrderedDict(value)]
 
 @piece
 def frozen() -> Rule:
-    """Keep leaves bit for bit as they are, even if weight decay or noise follows in the chain."""
+    """Keep leaves bit for bit as they are, even if weight decay or noise follows in the chain.
+
+    >>> still = jn.chain(jn.frozen(), jn.weight_decay(0.1), jn.learning_rate(1.0))
+    >>> print(jn.apply_updates(2.0, still.update(5.0, still.init(2.0), 2.0)[0]))
+    2.0
+    """
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         return each(lambda _: None, updates), state

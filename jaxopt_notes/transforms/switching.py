@@ -64,6 +64,15 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
     For a step p and gradient g that rate is γ = pᵀp / −pᵀg. It has settled when its corrected
     moving average Λ is positive and within ``tolerance`` of it. From then on the step is −Λ times
     the output of ``second``, which therefore has no learning rate of its own.
+
+    >>> optimizer = jn.switch_when_settled(jn.sgd(0.5), jn.scale(2.0), 0.9, 1e-3)
+    >>> state = optimizer.init(0.0)
+    >>> for _ in range(3):
+    ...     step, state = optimizer.update(1.0, state)
+    ...     print(f"{step:.2f}")
+    -0.50
+    -0.50
+    -1.00
     """
 
     def phases(settled: Any, rate: Any) -> Rule:
