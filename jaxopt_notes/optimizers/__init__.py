@@ -14,8 +14,14 @@ from jaxopt_notes.optimizers.adam_family import (
     swats,
     yogi,
 )
-from jaxopt_notes.optimizers.averaged import schedule_free, schedule_free_adamw, schedule_free_sgd
+from jaxopt_notes.optimizers.averaged import (
+    schedule_free,
+    schedule_free_adamw,
+    schedule_free_sgd,
+    svrg,
+)
 from jaxopt_notes.optimizers.classic import adadelta, adagrad, rmsprop, sgd
+from jaxopt_notes.optimizers.second_order import muon, soap, sophia
 
 __all__ = [
     "adabelief",
@@ -28,6 +34,7 @@ __all__ = [
     "laprop",
     "like_torch",
     "lion",
+    "muon",
     "nadam",
     "radam",
     "rmsprop",
@@ -35,6 +42,9 @@ __all__ = [
     "schedule_free_adamw",
     "schedule_free_sgd",
     "sgd",
+    "soap",
+    "sophia",
+    "svrg",
     "swats",
     "yogi",
 ]

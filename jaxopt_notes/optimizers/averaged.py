@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 from jaxopt_notes import _checks
 from jaxopt_notes import transforms as t
 from jaxopt_notes._objective import as_pytree_function
-from jaxopt_notes.optimizers._shared import decay_weights, rms, series
-from jaxopt_notes.transforms.settings import Decay, DType, NonNegative, checked
+from jaxopt_notes.optimizers._shared import decay_weights, rms, series, velocity
+from jaxopt_notes.transforms.settings import Count, Decay, DType, NonNegative, checked
 from jaxopt_notes.transforms.value import Link, Transformation
 
 Share = Annotated[Any, _checks.fraction]
@@ -101,3 +101,28 @@ def schedule_free_adamw(
         learning_rate=t.learning_rate(rate),
     )
     return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+
+
+@checked
+def svrg(
+    learning_rate: NonNegative,
+    snapshot_interval: Count = 100,
+    momentum: Decay = None,
+    nesterov: bool = False,
+) -> Transformation:
+    """SVRG: ``sgd`` on the gradient of ``variance_reduction`` (Johnson and Zhang, 2013).
+
+    On a strongly convex loss it converges linearly at a constant rate. A step costs two gradients,
+    and a snapshot a pass over the data, so let the interval be the steps of one or two epochs.
+    ``update`` needs ``value_fn`` and ``full_value_fn``, which ``fit`` supplies.
+
+    >>> optimizer, batch, full = jn.svrg(0.25), lambda x: (x - 9) ** 2, lambda x: (x - 4) ** 2
+    >>> losses = {"value_fn": batch, "full_value_fn": full}
+    >>> print(optimizer.update(jax.grad(batch)(0.0), optimizer.init(0.0), 0.0, **losses)[0])
+    2.0
+    """
+    return series(
+        svrg=t.variance_reduction(snapshot_interval),
+        heavy_ball=velocity(momentum, nesterov),
+        learning_rate=t.learning_rate(learning_rate),
+    )

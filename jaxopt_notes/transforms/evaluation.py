@@ -13,7 +13,7 @@ from jaxopt_notes.transforms.packing import Layout, Packed
 from jaxopt_notes.transforms.rules import apply_updates
 from jaxopt_notes.transforms.switching import Phases
 
-_AVERAGES = Average | optax.contrib.ScheduleFreeState
+AVERAGES = Average | optax.contrib.ScheduleFreeState
 
 
 def evaluation_params(state: Any, params: Tree) -> Tree:
@@ -29,7 +29,7 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
     >>> print(x, jn.evaluation_params(state, x))
     -3.5 -3.0
     """
-    if not _nodes(state, _AVERAGES):
+    if not _nodes(state, AVERAGES):
         return params
     return apply_updates(params, _offsets(state, each(_tree.widen, _tree.movable(params))))
 
@@ -42,8 +42,8 @@ def _nodes(state: Any, kinds: Any) -> list[Any]:
 def _offsets(state: Any, params: Tree) -> Tree:
     """From the parameters to their average, with ``None`` for each leaf that has none."""
     offsets = each(lambda _: None, params)
-    for node in _nodes(state, _AVERAGES | Packed | Phases):
-        if _nodes(node, _AVERAGES):
+    for node in _nodes(state, AVERAGES | Packed | Phases):
+        if _nodes(node, AVERAGES):
             offsets = _tree.merge(offsets, _offsets_in(node, params))
     return offsets
 

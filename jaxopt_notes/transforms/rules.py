@@ -125,6 +125,13 @@ def counted(build: Callable[[jax.Array], Rule]) -> Rule:
     return Rule(init, update, first.role, lambda step: build(step).rate(step), first.obstacle)
 
 
+def when(due: jax.Array, renew: Callable[[], Any], old: Any) -> Any:
+    """``renew()`` if it is due, else ``old``. An eager ``cond`` would compile at every call."""
+    if _tree.is_traced(due):
+        return jax.lax.cond(due, renew, lambda: old)
+    return renew() if due else old
+
+
 def adopted(foreign: Any) -> Rule:
     """The rule of an optax transformation. It sees zeros for frozen leaves, which stay frozen."""
     if isinstance(foreign, optax.MultiSteps):

@@ -11,8 +11,8 @@ from jaxopt_notes import _tree
 from jaxopt_notes._select import chosen
 from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
-from jaxopt_notes.transforms.rules import Role, Rule, rate_of
-from jaxopt_notes.transforms.settings import Key, Limit, Mask, NonNegative, Real
+from jaxopt_notes.transforms.rules import Role, Rule, rate_of, when
+from jaxopt_notes.transforms.settings import Count, Key, Limit, Mask, NonNegative, Real
 from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
 
 
@@ -42,20 +42,78 @@ def root_of(x: jax.Array, eps_root: Any) -> jax.Array:
 
 @piece
 def identity() -> Link:
-    """Pass the input on unchanged: the g of g / rms."""
+    """Pass the input on unchanged: the g of g / rms.
+
+    >>> print(jn.identity().update(3.0, ())[0])
+    3.0
+    """
     return packable(pointwise(lambda x: x))
 
 
 @piece
 def scale(step_size: Real) -> Link:
-    """Multiply by a number."""
+    """Multiply by a number.
+
+    >>> print(jn.scale(0.5).update(3.0, ())[0])
+    1.5
+    """
     return packable(pointwise(times(step_size)))
 
 
 @piece
 def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
-    """√(x + eps_root) + eps. It is never 0, so a zero gradient gives a zero step."""
+    """√(x + eps_root) + eps. It is never 0, so a zero gradient gives a zero step.
+
+    >>> print(jn.root(eps=0.5).update(9.0, ())[0])
+    3.5
+    """
     return packable(pointwise(lambda x: _tree.plus(root_of(x, eps_root), eps)))
+
+
+@piece
+def at_least(floor: NonNegative) -> Link:
+    """max(x, floor) for a real x. It is never 0, so it can be a divisor.
+
+    >>> print(jn.at_least(0.5).update(jnp.array([-1.0, 2.0]), ())[0])
+    [0.5 2. ]
+    """
+    return packable(pointwise(lambda x: jnp.maximum(x.real, at_least_tiny(floor, x, power=0.5))))
+
+
+@piece
+def clip(max_delta: Limit) -> Link:
+    """Limit the size of every number. A complex one keeps its phase.
+
+    >>> print(jn.clip(1.0).update(jnp.array([-3.0, 0.5]), ())[0])
+    [-1.   0.5]
+    """
+
+    def clipped(x: jax.Array) -> jax.Array:
+        limit = _tree.in_precision_of(max_delta, x)
+        if _tree.is_complex(x):
+            return jnp.where(abs(x) > limit, limit * (x / _tree.nonzero(abs(x))), x)
+        return jnp.clip(x, -limit, limit)
+
+    return packable(pointwise(clipped))
+
+
+@piece
+def report_within(limit: Limit, interval: Count) -> Link:
+    """Pass the input on, and print every ``interval`` steps what share of it is below ``limit``."""
+
+    def at(t: jax.Array) -> Rule:
+        def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+            def report() -> None:
+                within = _tree.total(each(lambda x: (abs(x) < limit).astype(float), updates))
+                share = within / float(optax.tree.size(updates))
+                jax.debug.print("step {}: {:.3f} of the numbers are not clipped", t + 1, share)
+
+            when((t + 1) % interval == 0, report, None)
+            return updates, state
+
+        return Rule(lambda params: (), update)
+
+    return timed(at)
 
 
 @piece
@@ -86,6 +144,9 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
 
     First in a chain it is an L2 penalty; just before the learning rate it is decoupled, as in
     AdamW. ``mask`` is a path pattern, a list of them, a tree of booleans or a function giving one.
+
+    >>> print(jn.weight_decay(0.5).update(1.0, (), 4.0)[0])
+    3.0
     """
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
@@ -124,6 +185,10 @@ def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
     """Add Gaussian noise of variance η / t^γ at step t = 1, 2, … (Neelakantan et al., 2015).
 
     ``key`` is a seed or a random key.
+
+    >>> noise, g = jn.add_noise(4.0, 0.55), jnp.zeros(1000)
+    >>> print(noise.update(g, noise.init(g))[0].std().round())
+    2.0
     """
 
     def noise(t: jax.Array) -> Rule:

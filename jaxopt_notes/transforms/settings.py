@@ -60,12 +60,21 @@ def _as_pair_of_decays(name: str, pair: Any) -> tuple[Any, Any]:
     return convert(f"{name}[0]", pair[0]), convert(f"{name}[1]", pair[1])
 
 
+def _as_limit(name: str, value: Any) -> Any:
+    return _checks.Range(0, math.inf, "[]")(name, value)
+
+
+def _as_limit_or_none(name: str, value: Any) -> Any:
+    return None if value is None else _as_limit(name, value)
+
+
 Decay = Annotated[Any, Schedulable(_as_decay)]
 Decays = Annotated[Any, _as_pair_of_decays]
 Real = Annotated[Any, Schedulable(_checks.finite)]
 NonNegative = Annotated[Any, Schedulable(_checks.non_negative)]
 Fraction = Annotated[Any, Schedulable(_checks.fraction)]
-Limit = Annotated[Any, Schedulable(_checks.Range(0, math.inf, "[]"))]
+Limit = Annotated[Any, Schedulable(_as_limit)]
+LimitOrNone = Annotated[Any, Schedulable(_as_limit_or_none)]
 Count = Annotated[int, _checks.count]
 Key = Annotated[Any, _checks.as_key]
 Mask = Annotated[Any, as_selection]

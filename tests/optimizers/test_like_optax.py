@@ -67,7 +67,8 @@ def test_follows_optax_on_complex_gradients(name, float64):
 
 
 @pytest.mark.parametrize(
-    ("name", "args"), [("clip_by_global_norm", (30.0,)), ("add_noise", (0.3, 0.55, 7))]
+    ("name", "args"),
+    [("clip", (0.5,)), ("clip_by_global_norm", (30.0,)), ("add_noise", (0.3, 0.55, 7))],
 )
 def test_pieces_follow_optax(name, args, float64):
     pair = [getattr(library, name)(*args) for library in (jn, optax)]
@@ -76,10 +77,21 @@ def test_pieces_follow_optax(name, args, float64):
     np.testing.assert_allclose(*paths, rtol=0, atol=1e-6 if name == "add_noise" else 1e-10)
 
 
+def arguments(library, name):
+    parameters = inspect.signature(getattr(library, name)).parameters.values()
+    return [(p.name, p.default, p.kind) for p in parameters]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_takes_optax_arguments_and_defaults(name):
-    def arguments(library):
-        parameters = inspect.signature(getattr(library, name)).parameters.values()
-        return [(p.name, p.default, p.kind) for p in parameters]
+    assert arguments(jn, name) == arguments(optax, name)
 
-    assert arguments(jn) == arguments(optax)
+
+@pytest.mark.parametrize(
+    "name", ["muon", "sophia", "schedule_free", "schedule_free_sgd", "schedule_free_adamw"]
+)
+def test_takes_the_arguments_and_defaults_of_optax_contrib(name):
+    theirs = arguments(optax.contrib, name)
+    # The default estimator of Sophia is an object of optax's; ours is None, and gives its numbers.
+    theirs = [(n, None if n == "hessian_diagonal_fn" else d, kind) for n, d, kind in theirs]
+    assert arguments(jn, name) == theirs

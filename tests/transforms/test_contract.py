@@ -11,6 +11,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_notes as jn
+from jaxopt_notes.transforms.rules import Role
+from jaxopt_notes.transforms.value import rule_of
 
 
 def scaled_by_sum(total, g):
@@ -36,7 +38,10 @@ NOT_TRANSFORMATIONS = [
     *["like_torch", "Transformation", "piece"],
     *["apply_updates", "current_learning_rate", "evaluation_params"],
 ]
-COVERED_BY_A_RECIPE = ["averaging", "schedule_free", "schedule_free_sgd"]
+COVERED_BY_A_RECIPE = [
+    *["averaging", "schedule_free", "schedule_free_sgd", "variance_reduction", "in_eigenbasis"],
+    *["orthogonalize", "scale_by_shape", "at_least", "clip", "hutchinson", "running_curvature"],
+]
 
 # Each entry makes a transformation from one setting in (0, 1).
 MAKERS = {
@@ -49,6 +54,7 @@ MAKERS = {
     "add_noise": lambda x: jn.add_noise(x, 0.5),
     "belief": lambda x: jn.belief(x, jn.chain(jn.mean_square(x), jn.root(1e-8))),
     "chain": lambda x: jn.chain(jn.momentum(x), DOUBLE, jn.learning_rate(x)),
+    "compressed": lambda x: jn.compressed(jn.adam(x)),
     "frozen": lambda x: jn.chain(jn.frozen(), jn.scale(x)),
     "identity": lambda x: jn.chain(jn.identity(), jn.scale(x)),
     "modulated": lambda x: jn.modulated(halving, x),
@@ -85,8 +91,18 @@ def tree(dtype="float32"):
     return {"w": jnp.array(values, dtype), "b": jnp.array(values[2], dtype)}
 
 
+def bowl(params):
+    floats = jax.tree.leaves([params["w"], params["b"]])
+    return sum(jnp.sum((x * x.conj()).real).astype("float32") for x in floats) / 2
+
+
+def losses_for(transformation):
+    needed = Role.OBJECTIVE in rule_of(transformation).role
+    return {"value_fn": bowl, "full_value_fn": bowl} if needed else {}
+
+
 def step(transformation, params, state, grads):
-    updates, state = transformation.update(grads, state, params)
+    updates, state = transformation.update(grads, state, params, **losses_for(transformation))
     return jn.apply_updates(params, updates), state
 
 
@@ -133,6 +149,8 @@ def test_dtypes_are_stable_and_results_agree(make, float64):
 
     chex.assert_trees_all_equal_dtypes(final, params)
     chex.assert_tree_all_finite((final, state))
+    if make is MAKERS["compressed"]:  # its state is narrow on purpose
+        return
     assert all(leaf.dtype.itemsize >= 4 or leaf.dtype == bool for leaf in jax.tree.leaves(state))
     if make is not MAKERS["add_noise"]:  # each leaf has noise of its own
         for dtype in dtypes:
@@ -146,7 +164,8 @@ def test_leaves_that_are_not_floats_pass_through(make):
     params = {**tree(), **others, "index": jnp.arange(2)}
     grads = {**tree(), **others, "index": np.zeros(2, jax.dtypes.float0)}
     transformation = make(0.5)
-    updates, _ = transformation.update(grads, transformation.init(params), params)
+    state = transformation.init(params)
+    updates, _ = transformation.update(grads, state, params, **losses_for(transformation))
     moved = jn.apply_updates(params, updates)
     for name in [*others, "index"]:
         assert updates[name] is grads[name]
