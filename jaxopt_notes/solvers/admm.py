@@ -64,8 +64,8 @@ def admm(
 
     >>> f = lambda x: jnp.sum((x - jnp.array([0.0, 0.2, 3.0])) ** 2) / 2
     >>> found = jn.admm(f, [0, 0, 0], penalty=jn.regularizers.l1(0.4), operator=jnp.diff)
-    >>> print(found.params.round(2))
-    [0.3 0.3 2.6]
+    >>> print(*(f"{x:.2f}" for x in found.params))
+    0.30 0.30 2.60
     """
     check_proximal(penalty, projection)
     if penalty is None and projection is None:

@@ -11,7 +11,7 @@ from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._results import Status
 from jaxopt_notes.solvers.inspection import inspect
 from jaxopt_notes.solvers.line_search import halve_until
-from jaxopt_notes.solvers.surface import Sample, Surface, choose
+from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface, choose
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in, thawed
 
 RUNNING = -1
@@ -173,15 +173,7 @@ def _step(
 ) -> tuple[Sample, Any, jax.Array]:
     """One step of the method, and how many evaluations it took."""
     params, grads = coordinates.tree(here.x), coordinates.tree(here.gradient)
-    residuals = surface.residuals
-    extra = {
-        "region": surface.region,
-        "value": here.value,
-        "grad": grads,
-        "value_fn": lambda p: surface.value(coordinates.flat(p)),
-    }
-    if residuals is not None:
-        extra["residual_fn"] = lambda p: residuals(coordinates.flat(p))
+    extra = {"value": here.value, "grad": grads, "value_fn": OverTrees(surface, coordinates)}
     updates, new = method.update(grads, memory, params, **extra)
     before, after = landing_in(memory), landing_in(new)
     searched = jnp.int32(0) if after is None else after.evaluations - before.evaluations
@@ -227,12 +219,16 @@ def _improves(
 
     Unless the objective is ``smooth``, the gradient is not its slope, and an equal value will do.
     """
+    eps = float(jnp.finfo(step.dtype).eps)
+    # Cancellation inside f can make it far noisier, and a short Newton step needs no proof by value.
+    short = smooth & ~leave & (abs(step).max() <= eps ** (1 / 3) * abs(here.x).max())
+    noise = jnp.where(short, eps ** (2 / 3) * abs(here.value), here.noise)
 
     def accept(there: Sample) -> jax.Array:
         before, after = here.gradient @ step, there.gradient @ step
         by_slope = jnp.where(leave, after < before, abs(after) < abs(before))
         by_slope = by_slope if smooth else ~leave
         change = there.value - here.value
-        return jnp.where(abs(change) <= here.noise, by_slope, change < 0)
+        return jnp.where(abs(change) <= noise, by_slope, change < 0)
 
     return accept

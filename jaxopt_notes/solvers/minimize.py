@@ -89,6 +89,9 @@ def minimize(
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:
         _check_combination(task, given, method, penalty)
+        method = proximal_gradient()
+    elif method is None:
+        method = newton() if given and task.size <= DENSE_UP_TO else lbfgs()
     if given:
         return task.whole(_constrained(task, given, method, chosen))
     return task.whole(_minimize(task, method, chosen, penalty, projection))
@@ -115,7 +118,7 @@ def _check_combination(task: Task, given: Given, method: Link | None, penalty: A
 
 @precise
 def _minimize(
-    task: Task, method: Link | None, chosen: loop.Options, penalty: Any, projection: Any
+    task: Task, method: Link, chosen: loop.Options, penalty: Any, projection: Any
 ) -> Result:
     region = task.region(penalty, projection)
     x, found = run(task, Surface(task.scalar, region=region), method, chosen)
@@ -126,13 +129,10 @@ def _minimize(
 
 
 def run(
-    task: Task, surface: Surface, method: Link | None, chosen: loop.Options
+    task: Task, surface: Surface, method: Link, chosen: loop.Options
 ) -> tuple[jax.Array, Result]:
     """Minimize over a surface. Returns the flat solution and the result."""
-    region = surface.region
-    if method is None:
-        method = lbfgs() if region.smooth else proximal_gradient()
-    rule = rule_of(method)
+    region, rule = surface.region, rule_of(method)
     outcome = detached(lambda: loop.solve(surface, task.x0, rule, task.coordinates, chosen))
     code = _code(task, outcome)
     x = as_root(
@@ -145,12 +145,10 @@ def run(
 
 
 @precise
-def _constrained(task: Task, given: Given, method: Link | None, chosen: loop.Options) -> Result:
-    constraints, size = Constraints.of(task, given), task.x0.size
+def _constrained(task: Task, given: Given, method: Link, chosen: loop.Options) -> Result:
+    constraints, size = Constraints.of(task, given), task.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
-    if method is None:
-        method = newton() if size <= DENSE_UP_TO else lbfgs()
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:

@@ -93,22 +93,28 @@ def _by_differences(gradient: Product, x: jax.Array, eps: float, region: Region)
     return product
 
 
+class OverTrees(NamedTuple):
+    """A surface as the ``value_fn`` of a method. optax's would refuse any further arguments."""
+
+    surface: Surface
+    coordinates: Coordinates
+
+    def __call__(self, params: Tree) -> jax.Array:
+        return self.surface.value(self.coordinates.flat(params))
+
+
 def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface, jax.Array]:
     """The coordinates, the function over them, and the point."""
     if params is None:
         raise ValueError("this method needs the parameters: call update(grads, state, params, ...)")
-    coordinates = Coordinates(params)
+    coordinates, value_fn = Coordinates(params), extra.get("value_fn")
 
-    def over_vectors(name: str) -> Function:
-        def call(x: jax.Array) -> jax.Array:
-            if name not in extra:
-                raise TypeError(f"this method needs update(..., value=, grad=, {name}=)")
-            return extra[name](coordinates.tree(x))
+    def value(x: jax.Array) -> jax.Array:
+        if value_fn is None:
+            raise TypeError("this method needs update(..., value=, grad=, value_fn=)")
+        return value_fn(coordinates.tree(x))
 
-        return call
-
-    region = extra.get("region", Region())
-    surface = Surface(over_vectors("value_fn"), over_vectors("residual_fn"), region)
+    surface = value_fn.surface if isinstance(value_fn, OverTrees) else Surface(value)
     return coordinates, surface, coordinates.flat(params)
 
 

@@ -59,7 +59,7 @@ def newton_cg(max_products: Annotated[int, _checks.count] = 250) -> Rule:
         return {"radius": jnp.maximum(_tree.norm(x), 1), "steepest": jnp.zeros((), x.dtype)}
 
     def search(old: Any, surface: Surface, here: Sample, _: jax.Array) -> Any:
-        product, _ = surface.curvature(here)
+        product = surface.curvature(here)[0]
         slope = _tree.norm(here.gradient)
         steepest = jnp.maximum(old["steepest"], slope)
         accuracy = jnp.clip(jnp.sqrt(slope / steepest), 1e-4, 0.1)

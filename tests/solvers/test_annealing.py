@@ -32,7 +32,7 @@ def test_bounds_hold_for_every_evaluation():
     found = jn.anneal(f, {"x": 9, "y": 0}, bounds=bounds, cooling="linear", steps=500)
     assert found.params == pytest.approx({"x": 1, "y": -2}, abs=1e-2)
     assert found.value == pytest.approx(1, abs=1e-3)
-    with pytest.raises(ValueError, match="upper − lower"):
+    with pytest.raises(ValueError, match="leave no room"):
         jn.anneal(f, {"x": 0, "y": 0}, bounds=(1, 0))
 
 

@@ -66,7 +66,7 @@ def test_linear_regression_with_errors_weights_and_ridge(float64):
     np.testing.assert_allclose(
         jn.linear_least_squares(A, B, weights=np.arange(12), ridge=0.7).params, exact
     )
-    check_grads(lambda A, b: jn.linear_least_squares(A, b).params, (A, B), order=1)
+    check_grads(lambda A, b: jn.linear_least_squares(A, b).params, (A.copy(), B.copy()), order=1)
 
 
 def test_nearly_collinear_columns_keep_all_digits_in_float32():
