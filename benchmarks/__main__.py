@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-SUITES = ("optimizers", "fit", "losses", "curvature", "solvers")
+SUITES = ("optimizers", "fit", "losses", "curvature", "solvers", "constraints", "accuracy")
 
 for suite in sys.argv[1:] or SUITES:
     if suite not in SUITES:

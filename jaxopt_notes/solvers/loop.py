@@ -220,9 +220,8 @@ def _improves(
     Unless the objective is ``smooth``, the gradient is not its slope, and an equal value will do.
     """
     eps = float(jnp.finfo(step.dtype).eps)
-    # Cancellation inside f can make it far noisier, and a short Newton step needs no proof by value.
-    short = smooth & ~leave & (abs(step).max() <= eps ** (1 / 3) * abs(here.x).max())
-    noise = jnp.where(short, eps ** (2 / 3) * abs(here.value), here.noise)
+    short = ~leave & (abs(step).max() <= eps ** (1 / 3) * abs(here.x).max())
+    noise = jnp.where(short, here.blur, here.noise)  # a short Newton step needs less proof
 
     def accept(there: Sample) -> jax.Array:
         before, after = here.gradient @ step, there.gradient @ step

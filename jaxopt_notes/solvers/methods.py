@@ -54,3 +54,11 @@ def nonlinear_cg(formula: str = "hager_zhang", line_search: Link | None = None) 
     """Conjugate gradients, by "fletcher_reeves", "polak_ribiere" or "hager_zhang"."""
     default = strong_wolfe(flatness=0.1, scaled=False)
     return _method(directions.conjugate_direction(formula), line_search, default)
+
+
+_LBFGS = lbfgs()
+
+
+def or_default(method: Link | None, default: Link = _LBFGS) -> Link:
+    """Defaults are built once, since building one takes as long as solving a small problem."""
+    return default if method is None else method

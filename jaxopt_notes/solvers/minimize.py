@@ -16,7 +16,7 @@ from jaxopt_notes.solvers import augmented, loop
 from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
-from jaxopt_notes.solvers.methods import lbfgs, newton
+from jaxopt_notes.solvers.methods import newton, or_default
 from jaxopt_notes.solvers.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
@@ -24,6 +24,7 @@ from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms.value import Link, rule_of
 
 MAX_STEPS = 5000
+_NEWTON, _PROXIMAL = newton(), proximal_gradient()
 
 
 def options(
@@ -89,9 +90,9 @@ def minimize(
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:
         _check_combination(task, given, method, penalty)
-        method = proximal_gradient()
-    elif method is None:
-        method = newton() if given and task.size <= DENSE_UP_TO else lbfgs()
+        method = _PROXIMAL
+    small = given and task.size <= DENSE_UP_TO
+    method = or_default(method, _NEWTON) if small else or_default(method)
     if given:
         return task.whole(_constrained(task, given, method, chosen))
     return task.whole(_minimize(task, method, chosen, penalty, projection))
@@ -112,7 +113,7 @@ def _check_combination(task: Task, given: Given, method: Link | None, penalty: A
         raise ValueError(f"{what} cannot be combined with equalities or inequalities")
     if task.bounds is not None and not getattr(penalty, "separable", False):
         raise ValueError(f"{what} cannot be combined with bounds; l1, ridge and elastic_net can")
-    if method is not None and method != proximal_gradient():
+    if method is not None and method != _PROXIMAL:
         raise ValueError(f"{what} needs method=proximal_gradient(), which is its default")
 
 

@@ -16,6 +16,7 @@ _MOST_TRIALS = 100
 
 class _Memory(NamedTuple):
     last_step: jax.Array
+    last_turn: jax.Array  # of the gradient, over that step
     streak: jax.Array  # steps since the last restart
     t: jax.Array
     growth: jax.Array  # large until the first failure
@@ -25,7 +26,8 @@ class _Memory(NamedTuple):
 def proximal_gradient() -> Rule:
     """FISTA (Beck and Teboulle, 2009): y = x + β·(x − x_before), then x ← prox(y − t·∇f(y), t).
 
-    The step t is halved until f lies below its quadratic bound, and otherwise grows. The momentum
+    ∇f(y) is extrapolated as y is, which is exact for a quadratic and halves the evaluations. The
+    step t is halved until it is below one over the curvature, and otherwise grows. The momentum
     β = k / (k + 3) restarts when it opposes the step (O'Donoghue and Candès, 2015) or would raise
     the objective. It is the method of ``minimize`` for ``penalty=`` and ``projection=``.
 
@@ -36,7 +38,8 @@ def proximal_gradient() -> Rule:
     """
 
     def init(x: jax.Array) -> _Memory:
-        return _Memory(jnp.zeros_like(x), *(jnp.full((), n, x.dtype) for n in (0, 0, 4)))
+        numbers = (jnp.full((), n, x.dtype) for n in (0, 0, 4))
+        return _Memory(jnp.zeros_like(x), jnp.zeros_like(x), *numbers)
 
     return search_rule(init, _search)
 
@@ -45,30 +48,26 @@ def _search(memory: _Memory, surface: Surface, here: Sample, _: jax.Array) -> An
     region = surface.region
     if not isinstance(region, Proximal):
         region = Proximal(lambda x, t: x, lambda x: 0.0, region)
-    smooth = Surface(surface.value)
 
     def attempt(carry: tuple[_Memory, Sample, jax.Array, jax.Array]) -> Any:
-        (last_step, streak, t, growth), _, trials, _ = carry
-        ahead = smooth.sample(region.enter(here.x + streak / (streak + 3) * last_step))
-        there = smooth.sample(region.step(ahead.x - t * ahead.gradient, t))
-        step = there.x - ahead.x
-        # Where rounding hides the values' difference, the gradients give the curvature.
-        excess = there.value - ahead.value - ahead.gradient @ step
-        bound = step @ step / (2 * t)
-        by_slopes = (there.gradient - ahead.gradient) @ step / 2
-        excess = jnp.where(abs(excess - bound) <= 4 * ahead.noise, by_slopes, excess)
-        short = (there.finite & (excess <= bound)) | (there.value == -jnp.inf)
-        there = there._replace(value=there.value + region.penalty(there.x))
-        falls = (streak == 0) | (there.value <= here.value + here.noise)
-        shrink = ~short & ahead.finite
-        restart = (~falls & short) | ~ahead.finite | (step @ (there.x - here.x) < 0) & short
+        (last_step, last_turn, streak, t, growth), _, trials, _ = carry
+        momentum = streak / (streak + 3)
+        ahead, slope = here.x + momentum * last_step, here.gradient + momentum * last_turn
+        there = surface.sample(region.step(ahead - t * slope, t))
+        step = there.x - ahead
+        short = there.finite & (t * (there.gradient - slope) @ step <= step @ step)
+        # Without momentum the slope is exact, so a rise can only mean that t is too long.
+        rises = ~(there.value <= here.value + jnp.where(streak == 0, here.blur, here.noise))
+        shrink = ~short | (rises & (streak == 0))
+        restart = (rises & short) | ~there.finite | (short & (step @ (there.x - here.x) < 0))
         memory = _Memory(
             last_step,
+            last_turn,
             jnp.where(restart, 0, streak + short),
             jnp.where(shrink, t / 2, t),
             jnp.where(shrink, 1.1, growth),
         )
-        return memory, there, trials + 1, short & falls
+        return memory, there, trials + 1, (short & ~rises) | (there.value == -jnp.inf)
 
     first = jnp.maximum(abs(here.x).max(), 1) * _tree.reciprocal_scale(abs(here.gradient).max())
     # A step that did not move says nothing on t, which would grow until it overflows.
@@ -78,4 +77,5 @@ def _search(memory: _Memory, surface: Surface, here: Sample, _: jax.Array) -> An
         lambda carry: ~carry[3] & (carry[2] < _MOST_TRIALS), attempt, start
     )
     there = choose(found, there, here)
-    return memory._replace(last_step=there.x - here.x), there, 2 * trials
+    changes = {"last_step": there.x - here.x, "last_turn": there.gradient - here.gradient}
+    return memory._replace(**changes), there, trials

@@ -28,6 +28,11 @@ class Sample(NamedTuple):
         """A change in the value that may be rounding error."""
         return 8 * jnp.finfo(self.x.dtype).eps * abs(self.value)
 
+    @property
+    def blur(self) -> jax.Array:
+        """One that may be rounding error if terms cancel inside the function."""
+        return float(jnp.finfo(self.x.dtype).eps) ** (2 / 3) * abs(self.value)
+
 
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
