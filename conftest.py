@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import jaxopt_notes as jn
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
 matplotlib.use("Agg")
 

@@ -29,6 +29,8 @@ class Status(enum.IntEnum):
     """A matrix that had to be positive definite is not."""
     INFEASIBLE = 6
     """No point was found that meets the constraints, and no nearby point comes closer."""
+    INTERRUPTED = 7
+    """Ctrl-C was pressed."""
 
 
 class HasStatus:

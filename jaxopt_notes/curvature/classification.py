@@ -4,17 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._checks import MAX_BYTES, Seed
-from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.curvature import evidence
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.problem import Problem, analysis
 
 _DENSE_UP_TO = 1024  # further than for eigenpairs, since the dense path always has a verdict
 
@@ -26,6 +26,7 @@ def classify(
     batch_size: int | None = None,
     *,
     only: Selection = None,
+    mesh: Mesh | None = None,
     gradient_tolerance: float | None = None,
     curvature_tolerance: float | None = None,
     max_products: int = 3000,
@@ -53,7 +54,7 @@ def classify(
       eigenvalues  from -2 to 2; 1 negative, 50% positive
       Next: escape() steps down the negative curvature; then train on.
     """
-    problem = Problem.of(loss, params, data, batch_size, only)
+    problem = Problem.of(loss, params, data, batch_size, only, mesh)
     given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
     return report(
         problem,
@@ -65,7 +66,7 @@ def classify(
     )
 
 
-@precise
+@analysis
 def report(
     problem: Problem,
     key: jax.Array,

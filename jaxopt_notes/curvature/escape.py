@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._checks import MAX_BYTES, Seed
-from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg import eigen
 
 _TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well
@@ -26,6 +26,7 @@ def escape(
     batch_size: int | None = None,
     *,
     only: Selection = None,
+    mesh: Mesh | None = None,
     max_products: int = 300,
     max_bytes: float = MAX_BYTES,
     seed: Seed = 0,
@@ -39,15 +40,15 @@ def escape(
     >>> print(abs(jn.escape(lambda p: p[0] ** 2 - p[1] ** 2 + p[1] ** 4 / 2, [0, 0])).round(3))
     [0. 1.]
     """
-    problem = Problem.of(loss, params, data, batch_size, only)
+    problem = Problem.of(loss, params, data, batch_size, only, mesh)
     limits = _checks.count("max_products", max_products), int(max_bytes)
     moved, finite = _escape(problem, *limits, _checks.as_key("seed", seed))
     if not _tree.is_traced(finite) and not finite:
         raise ValueError("the loss or its derivatives are NaN or infinite at these parameters")
-    return problem.objective.whole(moved)
+    return problem.objective.handed_back(moved)
 
 
-@precise
+@analysis
 def _escape(
     problem: Problem, max_products: int, max_bytes: int, key: jax.Array
 ) -> tuple[Tree, jax.Array]:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _tree
+from jaxopt_notes._checks import MAX_BYTES
 from jaxopt_notes.curvature.critical import Kind
-from jaxopt_notes.curvature.problem import Local
+from jaxopt_notes.curvature.problem import Local, Problem
 from jaxopt_notes.linalg import eigen, lanczos
 from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.lanczos import Krylov
@@ -17,6 +18,7 @@ _DOUBT = 1e-6  # the chance, at most, that a verdict of "no such eigenvalue" is 
 _SETTLED = 1e-2  # the relative residual at which an extreme eigenvalue is worth reporting
 _PRODUCTS_WHEN_MOVING = 100  # where the gradient already decides, the spectrum gets no more
 _NEWTON_PRODUCTS = 16
+_FEWEST_PRODUCTS, _PRODUCTS_FOR_ENDS = 16, 300
 
 
 class Standard(NamedTuple):
@@ -173,6 +175,26 @@ def from_products(
         products=space.products + products,
         spectrum=None,
     )
+
+
+def spectrum_ends(problem: Problem, key: jax.Array) -> jax.Array:
+    """The smallest and the largest eigenvalue, each to 1% plus 0.1% of ‖H‖; NaN if unsettled."""
+    x = problem.point
+    rows = lanczos.rows_within(MAX_BYTES, 48, 8, x)
+
+    def read(space: Krylov) -> tuple[jax.Array, jax.Array]:
+        both = jnp.minimum(jnp.arange(2), space.size - 1)
+        ends = space.values[both]
+        settled = space.residuals[both] <= _SETTLED * (abs(ends) + space.scale / 10)
+        return ends, settled & (space.products >= min(x.size, _FEWEST_PRODUCTS))
+
+    space = lanczos.begin(jnp.zeros_like(x), rows, _PRODUCTS_FOR_ENDS, key)
+    keep = None if rows == x.size else rows // 2
+    product = problem.at(x).product
+    ends, settled = read(
+        lanczos.run(product, space, _from_both_ends, lambda s: read(s)[1].all(), keep)
+    )
+    return jnp.where(settled, ends, jnp.nan)
 
 
 def _newton_by_products(

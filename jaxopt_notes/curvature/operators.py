@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jaxopt_notes import _checks, _data, _tree
 from jaxopt_notes._checks import MAX_BYTES, Seed, as_key, count
-from jaxopt_notes._compile import precise
-from jaxopt_notes._objective import Loss, as_pytree_function
+from jaxopt_notes._objective import Function, Loss, as_pytree_function
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.curvature import spectra
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.eigen import SIGNS, Which
 
@@ -143,17 +143,17 @@ class Curvature:
         return spectra.diagonal_and_trace(self.problem, probes, is_dense, as_key("seed", seed))
 
 
-@precise
+@analysis
 def _times_vector(problem: Problem, vector: Any) -> jax.Array:
     return problem.at(problem.point).product(vector)
 
 
-@precise
+@analysis
 def _times_tree(problem: Problem, tree: Tree) -> Tree:
     return problem.tree(_times_vector(problem, problem.flat(tree)))
 
 
-@precise
+@analysis
 def _dense(problem: Problem) -> jax.Array:
     return matrix_of(problem.at(problem.point).product, problem.point)
 
@@ -165,6 +165,7 @@ def hessian(
     batch_size: int | None = None,
     *,
     only: Selection = None,
+    mesh: Mesh | None = None,
 ) -> Curvature:
     """The second derivatives of ``loss(params)``, or of the mean of ``loss(params, batch)``.
 
@@ -172,12 +173,15 @@ def hessian(
         batch_size: Rows at a time, which sets the memory. The default is all, which is fastest.
         only: The leaves to analyse: a path pattern, a list of them, a tree of booleans or a
             function giving one. The others are held fixed.
+        mesh: Devices over which each batch is split. Sharded parameters stay so.
+
+    A model is analysed as in evaluation: without dropout, and with its state held fixed.
 
     >>> print(jn.hessian(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0]).dense() + 0)
     [[ 0. -2.]
      [-2.  0.]]
     """
-    return Curvature(Problem.of(loss, params, data, batch_size, only))
+    return Curvature(Problem.of(loss, params, data, batch_size, only, mesh))
 
 
 def gauss_newton(
@@ -188,6 +192,7 @@ def gauss_newton(
     *,
     loss: Loss | None = None,
     only: Selection = None,
+    mesh: Mesh | None = None,
 ) -> Curvature:
     """Jᵀ·H·J, with J the Jacobian of ``model`` and H the Hessian of ``loss`` in the outputs.
 
@@ -199,18 +204,24 @@ def gauss_newton(
     [[4. 2.]
      [2. 1.]]
     """
-    functions = as_pytree_function(model), as_pytree_function(loss or _half_squares)
-    return hessian(Partial(_through_linear_model, *functions), params, data, batch_size, only=only)
+    functions = Function.of(model, data is not None), as_pytree_function(loss or _half_squares)
+    linearized = Partial(_through_linear_model, *functions)
+    return hessian(linearized, params, data, batch_size, only=only, mesh=mesh)
 
 
 def _half_squares(residuals: Tree, batch: Tree = None) -> jax.Array:
     return _tree.dot(residuals, residuals) / (2 * _data.rows_in(batch))
 
 
-def _through_linear_model(model: Any, loss: Loss, params: Tree, *batch: Tree) -> jax.Array:
+def _through_linear_model(
+    model: Function, loss: Loss, params: Tree, batch: Tree = None
+) -> jax.Array:
     """The loss with the model replaced by its tangent. Its Hessian is the Gauss–Newton matrix."""
     moving = _tree.float_arrays(params)
     anchor = jax.lax.stop_gradient(moving)
     shift = each(lambda x, x0: x - x0, moving, anchor)
-    outputs, change = jax.jvp(lambda x: model(_tree.merge(x, params), *batch), (anchor,), (shift,))
-    return loss(each(lambda y, dy: y + dy, outputs, change), *batch)
+    outputs, change = jax.jvp(
+        lambda x: model.evaluate(_tree.merge(x, params), batch), (anchor,), (shift,)
+    )
+    outputs = each(lambda y, dy: y + dy, outputs, change)
+    return loss(outputs) if batch is None else loss(outputs, batch)

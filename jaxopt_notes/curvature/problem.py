@@ -1,17 +1,22 @@
 """A loss near one point, as a function of one real vector."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxopt_notes import _checks, _data, _tree
+from jaxopt_notes import _checks, _tree
+from jaxopt_notes._compile import precise
 from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._objective import Loss, Objective, split
+from jaxopt_notes._objective import Loss, Objective
 from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree, each
 from jaxopt_notes.linalg.lanczos import Product
+
+R = TypeVar("R")
 
 
 class Local(NamedTuple):
@@ -36,9 +41,9 @@ class Problem(NamedTuple):
         data: Tree = None,
         batch_size: int | None = None,
         only: Selection = None,
+        mesh: Mesh | None = None,
     ) -> "Problem":
-        moving, fixed = split(params, only)
-        return cls(Objective.of(loss, fixed, data, batch_size), moving)
+        return cls(*Objective.of(loss, params, data, batch_size, only, mesh))
 
     @property
     def size(self) -> int:
@@ -54,7 +59,7 @@ class Problem(NamedTuple):
     def eps(self) -> float:
         """The rounding error of the coarsest type that the loss is known to compute in."""
         wide = each(_tree.widen, self.params)
-        value = jax.eval_shape(lambda: self._wide.on(wide, self._wide.data))
+        value = jax.eval_shape(lambda: self._wide.on(wide, self._wide.batches.data))
         return max(float(jnp.finfo(x.dtype).eps) for x in [value, *jax.tree.leaves(wide)])
 
     @property
@@ -69,11 +74,12 @@ class Problem(NamedTuple):
         return self.flat(self.params)
 
     def flat(self, tree: Tree) -> jax.Array:
-        return Coordinates(self.params).flat(tree)
+        return self.objective.layout.replicated(Coordinates(self.params).flat(tree))
 
     def tree(self, vector: jax.Array) -> Tree:
         """The tree with the given coordinates, and ``None`` for each leaf that is not analysed."""
-        return Coordinates(self.params).tree(vector)
+        layout = self.objective.layout
+        return layout.like_params(Coordinates(self.params).tree(layout.replicated(vector)))
 
     def _on(self, batch: Tree) -> Callable[[jax.Array], jax.Array]:
         return lambda x: self._wide.on(self.tree(x), batch).astype(x.dtype)
@@ -99,8 +105,8 @@ class Problem(NamedTuple):
             return Local(value, gradient, lambda v: linear(v)[1] * valid)
 
         # With one batch, the forward and backward passes are made once for all products.
-        if objective.batch_size == _data.rows_in(objective.data):
-            return on_batch(objective.data)
+        if objective.batches.is_single:
+            return on_batch(objective.batches.data)
         zeros = jnp.zeros_like(x)
         value, gradient = objective.mean(lambda batch: on_batch(batch)[:2], (zeros[0], zeros))
         return Local(
@@ -110,3 +116,17 @@ class Problem(NamedTuple):
     def check_dense_fits(self, max_bytes: float) -> None:
         advice = "eigenpairs(), density(), diagonal() and @ need none; only= chooses fewer leaves"
         _checks.matrix_fits(self.size, self.size, self.dtype, advice, max_bytes)
+
+
+def analysis(fn: Callable[..., R]) -> Callable[..., R]:
+    """``precise`` for a function of a problem, whose arguments and results may be on a mesh."""
+    program = precise(fn)
+
+    @functools.wraps(fn)
+    def run(problem: Problem, *args: Any, **kwargs: Any) -> R:
+        layout = problem.objective.layout
+        with layout.entered():
+            found = program(problem, *layout.put(args), **kwargs)
+        return layout.handed_back(found)
+
+    return run

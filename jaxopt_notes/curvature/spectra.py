@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_notes import _checks, _tree
-from jaxopt_notes._compile import precise
 from jaxopt_notes._results import result
 from jaxopt_notes._tree import Tree
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg import eigen, stochastic
 from jaxopt_notes.linalg.dense import matrix_of
 
@@ -115,14 +114,14 @@ def extreme_pairs(
     return eigen.of_product(product, x, k, which, accuracy, max_products, max_bytes, key)
 
 
-@precise
+@analysis
 def eigenpairs(problem: Problem, *options: Any) -> Eigenpairs:
     pairs = extreme_pairs(problem, *options)
     vectors = jax.vmap(problem.tree)(pairs.vectors)
     return Eigenpairs(pairs.converged, pairs.values, vectors, pairs.residuals, pairs.products)
 
 
-@precise
+@analysis
 def density(problem: Problem, steps: int, probes: int, is_dense: bool, key: jax.Array) -> Density:
     x = problem.point
     product = problem.at(x).product
@@ -135,7 +134,7 @@ def density(problem: Problem, steps: int, probes: int, is_dense: bool, key: jax.
     return Density(jnp.int32(steps * probes), nodes.ravel(), weights.ravel() / probes)
 
 
-@precise
+@analysis
 def diagonal_and_trace(
     problem: Problem, probes: int, is_dense: bool, key: jax.Array
 ) -> tuple[Estimate, Estimate]:

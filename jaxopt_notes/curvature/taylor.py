@@ -1,14 +1,14 @@
 """The second-order model of a function."""
 
 import jax
+from jax.sharding import Mesh
 
 from jaxopt_notes import _data
-from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._results import result
 from jaxopt_notes._tree import Tree, norm
 from jaxopt_notes.curvature.operators import Curvature, hessian
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.problem import Problem, analysis
 
 
 @result
@@ -20,7 +20,7 @@ class Taylor:
     hessian: Curvature
 
     def __call__(self, point: Tree) -> jax.Array:
-        return _evaluate(self, _data.with_arrays(point))
+        return _evaluate(self.hessian.problem, self.value, self.gradient, _data.with_arrays(point))
 
     def _describe(self) -> str:
         return (
@@ -30,26 +30,27 @@ class Taylor:
         )
 
 
-def taylor(f: Loss, x: Tree, data: Tree = None, batch_size: int | None = None) -> Taylor:
+def taylor(
+    f: Loss, x: Tree, data: Tree = None, batch_size: int | None = None, *, mesh: Mesh | None = None
+) -> Taylor:
     """The quadratic that matches ``f`` at ``x``. It is matrix-free, and can be differentiated.
 
     >>> model = jn.taylor(jnp.exp, 0.0)
     >>> print(model(1.0))
     2.5
     """
-    operator = hessian(f, x, data, batch_size)
+    operator = hessian(f, x, data, batch_size, mesh=mesh)
     return Taylor(*_value_and_gradient(operator.problem), operator)
 
 
-@precise
+@analysis
 def _value_and_gradient(problem: Problem) -> tuple[jax.Array, Tree]:
     local = problem.at(problem.point)
     return local.value, problem.tree(local.gradient)
 
 
-@precise
-def _evaluate(model: Taylor, point: Tree) -> jax.Array:
-    problem = model.hessian.problem
+@analysis
+def _evaluate(problem: Problem, value: jax.Array, gradient: Tree, point: Tree) -> jax.Array:
     way = problem.flat(point) - problem.point
     curve = problem.at(problem.point).product(way)
-    return model.value + way @ (problem.flat(model.gradient) + curve / 2)
+    return value + way @ (problem.flat(gradient) + curve / 2)

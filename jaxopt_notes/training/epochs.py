@@ -1,95 +1,180 @@
-"""The compiled part of training: steps, epochs, and rounds of epochs."""
+"""The compiled part of training: epochs, what is recorded after each, and rounds of them."""
 
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _data, _tree
+from jaxopt_notes import _tree
 from jaxopt_notes._compile import compiled
 from jaxopt_notes._convolutions import with_fast_convolutions
-from jaxopt_notes._objective import Objective
-from jaxopt_notes._results import Status
-from jaxopt_notes._tree import Tree, each
-from jaxopt_notes.transforms import Transformation, apply_updates
+from jaxopt_notes._data import Batches
+from jaxopt_notes._tree import Tree
+from jaxopt_notes.curvature.evidence import spectrum_ends
+from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.training.steps import Best, Job, Progress, Snapshot, select, start, step
+from jaxopt_notes.transforms.scaling import learning_rate_at
 
 
-class Job(NamedTuple):
-    """What stays the same throughout a run."""
-
-    objective: Objective
-    optimizer: Transformation
-    dtypes: Tree  # of the parameters, as the loss expects them
-    key: jax.Array
-
-    def narrowed(self, params: Tree) -> Tree:
-        return each(_tree.cast, params, self.dtypes)
+def _in_place(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return compiled(with_fast_convolutions(fn), donate_first=True)
 
 
-class Progress(NamedTuple):
-    """What changes. The parameters are float32 or wider, so that small steps add up."""
-
-    params: Tree
-    state: Any
-    epochs: jax.Array  # those that ended with finite numbers
-    code: jax.Array  # a Status
+def is_running(job: Job, progress: Progress) -> Any:
+    if job.patience is None or progress.best is None:
+        return progress.finite
+    return progress.finite & (progress.best.waited < job.patience.epochs)
 
 
-@compiled
-def start(optimizer: Transformation, params: Tree) -> Progress:
-    """A beginning with buffers of its own, which can be donated."""
-    params = each(lambda x: jnp.copy(_tree.widen(x)), params)
-    return Progress(params, optimizer.init(params), jnp.int32(0), jnp.int32(Status.SUCCESS))
-
-
-def _step(job: Job, carry: tuple[Tree, Any, jax.Array], batch: Tree, share: float) -> Any:
-    params, state, total = carry
-
-    def loss(params: Tree) -> jax.Array:
-        return job.objective.on(job.narrowed(params), batch)
-
-    value, grads = jax.value_and_grad(loss)(params)
-    grads = each(jnp.conj, grads)
-    updates, state = job.optimizer.update(
-        grads, state, params, value=value, grad=grads, value_fn=loss
-    )
-    return (
-        apply_updates(params, _after(grads, updates)),
-        state,
-        total + share * value.astype(total.dtype),
+def _rest_of_pass(progress: Progress, job: Job, until: Any = None) -> Progress:
+    """The steps of this epoch that remain, or those before the run has taken ``until`` in all."""
+    batches = job.objective.batches
+    order = batches.order(job.key, progress.epochs)
+    first: Any = 0
+    last = batches.count
+    if until is not None and not batches.is_single:
+        first = progress.batches
+        last = first + jnp.minimum(last - first, until - progress.steps)
+    return jax.lax.fori_loop(
+        first, last, lambda i, now: step(job, now, batches, i, order, whole=True), progress
     )
 
 
-def _after(grads: Tree, updates: Tree) -> Tree:
-    """``updates``, made to depend on every gradient.
+def _scores(progress: Progress, job: Job, batches: Batches, validating: bool) -> jax.Array:
+    """The loss if ``validating``, and then each metric, as means over the rows."""
+    params, state = progress.evaluated
+    objective = job.objective.with_state(state).over(batches)
+    functions = {"the loss": objective.loss} if validating else {}
+    functions |= {f"the metric '{name}'": metric for name, metric in sorted(job.metrics.items())}
 
-    Otherwise XLA may update a weight that the backward pass has yet to read, and so copies it.
+    def on(batch: Tree) -> jax.Array:
+        values = [
+            dataclasses.replace(objective, loss=fn).on(job.narrowed(params), batch, name)
+            for name, fn in functions.items()
+        ]
+        return jnp.array(values, float)
+
+    return objective.layout.replicated(objective.mean(on, jnp.zeros(len(functions))))
+
+
+def _scores_in_memory(progress: Progress, job: Job) -> jax.Array:
+    if job.validation is not None:
+        return _scores(progress, job, job.validation, True)
+    if job.metrics:
+        return _scores(progress, job, job.objective.batches.resized(job.batch_size), False)
+    return jnp.zeros(0)
+
+
+def _eigenvalues(job: Job, model: Snapshot) -> jax.Array:
+    batches = job.objective.batches.resized(job.batch_size)
+    problem = Problem(job.objective.with_state(model.state).over(batches), model.params)
+    with jax.default_matmul_precision("highest"):
+        return spectrum_ends(problem, job.key).astype(float)
+
+
+def _challenged(best: Best, model: Snapshot, loss: jax.Array, epoch: Any, delta: Any) -> Best:
+    """Until some validation loss is finite, the latest model counts as the best."""
+    first = ~jnp.isfinite(best.loss)
+    loss = jnp.where(jnp.isfinite(loss), loss, jnp.inf)
+    return Best(
+        *select(first | (loss < best.loss), (model, loss, epoch), best[:3]),
+        *select(first | (loss < best.bar - delta), (loss, 0 * epoch), (best.bar, best.waited + 1)),
+    )
+
+
+def _close(progress: Progress, job: Job, scores: Any = None) -> tuple[Progress, jax.Array]:
+    """End an epoch, and give its row of the history in the order of ``History.of``."""
+    scores = _scores_in_memory(progress, job) if scores is None else scores
+    model, best = progress.evaluated, progress.best
+    numbers = _tree.float_arrays((job.narrowed(model.params), model.state))
+    finite = progress.finite & _tree.all_finite(numbers)
+    if best is not None and job.patience is not None:
+        challenged = _challenged(best, model, scores[0], progress.epochs, job.patience.min_delta)
+        best = select(finite, challenged, best)
+    row = jnp.hstack(
+        [
+            progress.losses[0] / progress.losses[1],
+            _tree.sqrt(progress.norms[0] / progress.norms[1]),
+            learning_rate_at(job.optimizer, progress.steps - 1),
+            _eigenvalues(job, model) if job.eigenvalues else jnp.zeros(0),
+            scores,
+        ]
+    )
+    progress = progress._replace(
+        best=best,
+        losses=jnp.zeros(2),
+        norms=jnp.zeros(2),
+        batches=jnp.int32(0),
+        epochs=progress.epochs + finite,
+        finite=finite,
+    )
+    return job.objective.layout.like_params((progress, jnp.where(finite, row, jnp.nan)))
+
+
+def _close_if_over(progress: Progress, job: Job, columns: int) -> tuple[Progress, jax.Array]:
+    batches = job.objective.batches
+    if batches.is_single:
+        return _close(progress, job)
+    bulk = {name: getattr(progress, name) for name in ("model", "optimizer", "fallback")}
+
+    def light(progress: Any, row: jax.Array) -> tuple[Progress, jax.Array]:
+        return progress._replace(**dict.fromkeys(bulk)), row  # a cond copies what it returns
+
+    rest, row = jax.lax.cond(
+        (progress.batches == batches.count) | ~progress.finite,
+        lambda: light(*_close(progress, job)),
+        lambda: light(progress, jnp.full(columns, jnp.nan, float)),
+    )
+    return rest._replace(**bulk), row
+
+
+@_in_place
+def advance(
+    progress: Progress, job: Job, epochs: Any, until: Any, room: tuple[int, int]
+) -> tuple[Progress, jax.Array]:
+    """Train until the run ends, or has had ``epochs`` epochs or ``until`` steps in all.
+
+    The rows of the epochs that end start a table of shape ``room``.
     """
-    sample = sum(g.ravel()[:1].real.sum() for g in jax.tree.leaves(grads))
-    return each(lambda u: jnp.where(jnp.isnan(sample), jnp.nan, u), updates)
+    first = progress.epochs
+
+    def epoch(carry: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
+        before, table = carry
+        after, row = _close_if_over(_rest_of_pass(before, job, until), job, room[1])
+        return after, table.at[before.epochs - first].set(row)
+
+    def goes_on(carry: tuple[Progress, jax.Array]) -> jax.Array:
+        now = carry[0]
+        return (now.epochs < epochs) & (now.steps < until) & is_running(job, now)
+
+    carry = jax.lax.while_loop(goes_on, epoch, (progress, jnp.full(room, jnp.nan, float)))
+    return job.objective.layout.like_params(carry)
 
 
-def _epoch(job: Job, before: Progress) -> tuple[Progress, jax.Array]:
-    """One pass over the data. If it ends in NaN or infinity, the parameters stay as they were."""
-    data, batch_size = job.objective.data, job.objective.batch_size
-    order = _data.shuffled(jax.random.fold_in(job.key, before.epochs), _data.rows_in(data))
-    carry = before.params, before.state, jnp.zeros(())
-    step = functools.partial(_step, job)
-    params, state, loss = _data.fold_batches(step, carry, data, batch_size, order)
-    finite = (before.code == Status.SUCCESS) & _tree.all_finite((loss, job.narrowed(params)))
-    params = each(lambda new, old: jnp.where(finite, new, old), params, before.params)
-    code = jnp.where(finite, before.code, jnp.int32(Status.NON_FINITE))
-    return Progress(params, state, before.epochs + finite, code), jnp.where(finite, loss, jnp.nan)
+def all_epochs(job: Job, params: Tree, room: tuple[int, int]) -> tuple[Progress, jax.Array]:
+    """A whole run and its table, in a loop of fixed length, which can be differentiated."""
+
+    def epoch(progress: Progress, _: None) -> tuple[Progress, jax.Array]:
+        return jax.lax.cond(
+            is_running(job, progress),
+            lambda: _close(_rest_of_pass(progress, job), job),
+            lambda: (progress, jnp.full(room[1], jnp.nan, float)),
+        )
+
+    return jax.lax.scan(epoch, start(job, params), length=room[0])
 
 
-@functools.partial(compiled, donate_first=True)
-@with_fast_convolutions
-def advance(progress: Progress, job: Job, epochs: Any, room: int) -> tuple[Progress, jax.Array]:
-    """Train for some epochs, whose losses fill the start of an array of length ``room``."""
+# The parts of an epoch on their own, for when some of the data is streamed.
+one_pass = _in_place(_rest_of_pass)
+close = _in_place(_close)
+scores_on = compiled(with_fast_convolutions(_scores))
 
-    def body(index: jax.Array, carry: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
-        progress, loss = _epoch(job, carry[0])
-        return progress, carry[1].at[index].set(loss)
 
-    return jax.lax.fori_loop(0, epochs, body, (progress, jnp.zeros(room)))
+@_in_place
+def step_on(progress: Progress, job: Job, group: list[Tree]) -> Progress:
+    """One step on the rows of one or more batches."""
+    data = jax.tree.map(lambda *parts: jnp.concatenate(parts), *group)
+    job = job._replace(batch_size=max(len(x) for x in jax.tree.leaves(group)))
+    return step(job, progress, Batches.of(data, None), 0, None, whole=False)

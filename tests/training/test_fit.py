@@ -150,8 +150,22 @@ def test_divergence_stops_with_the_last_finite_parameters():
     assert "NaN or infinity" in repr(run)
     assert len(run.history.train_loss) == run.epochs + 1
     chex.assert_tree_all_finite(run.params)
-    shorter = jn.fit(loss, START, jn.sgd(1.0), (X, Y), epochs=run.epochs)
-    chex.assert_trees_all_equal(run.params, shorter.params)
+    assert np.isfinite(loss(run.params, (X, Y)))
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1, 0.5), (20_000, 2.5)])
+def test_a_failure_names_its_step_and_keeps_parameters_with_a_finite_loss(size, kept):
+    def falls_by_one(w, batch):
+        return w[0] + 0 * jnp.log(w[0])
+
+    run = jn.fit(falls_by_one, jnp.full(size, 10.5), jn.sgd(1.0), np.arange(20), 2, 1)
+    assert (run.steps, run.epochs, run.params[0]) == (11, 0, kept)
+    assert "Step 12 met NaN" in repr(run)
+
+
+def test_a_gradient_of_nan_under_a_finite_loss_is_a_failure():
+    run = jn.fit(lambda x: jnp.sqrt(abs(x)), 0.0, jn.adam(0.1), epochs=1)
+    assert (run.status, run.params) == (jn.Status.NON_FINITE, 0)
 
 
 def test_fit_works_under_jit_vmap_and_grad():
@@ -191,8 +205,16 @@ def test_the_bar_is_drawn_only_on_a_terminal_or_on_request(capsys):
         ({"data": (X, Y.astype(str))}, "not numbers"),
         (
             {"loss": lambda p, b: b[0] @ p["w"]},
-            r"one real floating-point scalar, not float32\[32\]",
+            r"one real floating-point scalar, not float32\[\d+\]",
         ),
+        ({"data": (X, Y + 2**40)}, "'1' holds integers beyond 32 bits"),
+        ({"data": iter([(X, Y)])}, "function that returns a fresh iterator"),
+        ({"validation": (X, Y[1:])}, "arrays in validation have different numbers"),
+        ({"patience": 3}, "patience needs validation"),
+        ({"metrics": [loss]}, "metrics must be a dict"),
+        ({"metrics": {"raw": lambda p, b: b[1] * 1.0}}, "the metric 'raw' must return one"),
+        ({"checkpoint_every": 2}, "checkpoint_every needs checkpoint"),
+        ({"mesh": 4}, "mesh must be a jax.sharding.Mesh"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"epochs": 2.5}, "epochs must be a concrete integer"),
         ({"params": {"name": "x"}}, "no floating-point numbers"),

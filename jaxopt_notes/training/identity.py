@@ -1,0 +1,127 @@
+"""What tells one run from another, so that a checkpoint is never resumed by the wrong one.
+
+Shapes and settings are compared as text. Functions cannot be, so the loss and the optimizer are
+also tried on made-up parameters. None of this depends on the start, or on the devices.
+"""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_notes import _tree
+from jaxopt_notes._compile import precise
+from jaxopt_notes._tree import Tree, each
+from jaxopt_notes.training.plan import Plan
+from jaxopt_notes.training.steps import Job
+from jaxopt_notes.transforms import apply_updates
+from jaxopt_notes.transforms.scaling import learning_rate_at
+
+_ROUNDINGS = 1000  # by which the numbers from other hardware may differ, up to 5%
+
+
+def of(plan: Plan) -> dict[str, Any]:
+    """A description that JSON can hold. Its keys complete "the checkpoint is of another …"."""
+    job, batches = plan.job, plan.job.objective.batches
+    wide = jax.eval_shape(lambda: each(_tree.widen, plan.params))
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(plan.params))
+    streamed = plan.data is not None
+    settings = {
+        "batch_size": None if streamed else job.batch_size,
+        "accumulate": plan.accumulate,
+        "seed": np.asarray(jax.random.key_data(job.key)).tolist(),
+        "early stopping": job.patience is not None,
+        "history": plan.columns,
+        "precision": str(jnp.result_type(float)),
+    }
+    texts = {
+        "model": _shapes(_tree.merge(plan.params, job.objective.fixed)),
+        "optimizer": {
+            "its recipe": re.sub(r"\s+| at 0x\w+", " ", repr(job.optimizer)),
+            **_shapes(jax.eval_shape(job.optimizer.init, wide)),
+        },
+        "data set": {"its kind": "a stream"} if streamed else _shapes(batches.data),
+        "kind of run": {name: str(value) for name, value in settings.items()},
+    }
+    trials = {"optimizer or schedule": _optimizer_trial(job, plan.params)}
+    if not streamed:
+        trials["model, loss or data set"] = _loss_trial(job, plan.params)
+    return {
+        "texts": texts,
+        "trials": {name: np.asarray(x, float).tolist() for name, x in trials.items()},
+        "tolerance": min(0.05, _ROUNDINGS * max(eps, float(np.finfo(np.float32).eps))),
+    }
+
+
+def difference(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
+    """The first thing that differs, in words."""
+    for part, new in given["texts"].items():
+        old = stored["texts"][part]
+        for name in {**new, **old}:
+            if old.get(name) != new.get(name):
+                there, here = old.get(name, "missing"), new.get(name, "missing")
+                return f"{part}: {name} is {there} there, but {here} here"
+    for part, new in given["trials"].items():
+        if not np.allclose(stored["trials"][part], new, given["tolerance"], 0, equal_nan=True):
+            return f"{part}: the shapes agree, but a trial gives other numbers"
+    return None
+
+
+def _shapes(tree: Tree) -> dict[str, str]:
+    return {
+        f"'{_tree.name_of(path)}'": f"{jax.dtypes.canonicalize_dtype(x.dtype, True)}{list(x.shape)}"
+        for path, x in jax.tree.leaves_with_path(tree)
+        if hasattr(x, "shape")
+    }
+
+
+def _made_up(job: Job, params: Tree, salt: int) -> Tree:
+    """Parameters that look random, of the size that a network would start with."""
+    salts = iter(range(salt << 16, (salt + 1) << 16))
+
+    def noise(x: jax.Array) -> jax.Array:
+        bits = _tree.scrambled(_tree.scrambled(jnp.arange(x.size, dtype=np.uint32)) + next(salts))
+        fan = x.size // max(x.shape[-1], 1) if x.ndim > 1 else 1
+        values = (bits.reshape(x.shape) / 2.0**31 - 1) / max(fan, 1) ** 0.5
+        return values.astype(_tree.widen(x).dtype)
+
+    return job.objective.layout.like_params(each(noise, params))
+
+
+@precise
+def _loss_trial(job: Job, params: Tree) -> jax.Array:
+    """The mean loss over all training rows, and its slope in one direction."""
+    objective = job.objective.over(job.objective.batches.resized(job.batch_size))
+
+    def loss(x: Tree, batch: Tree) -> jax.Array:
+        return objective.in_training(job.narrowed(x), batch, job.key)[0]
+
+    def on(batch: Tree) -> jax.Array:
+        value, grads = jax.value_and_grad(loss)(_made_up(job, params, 1), batch)
+        return jnp.array([value, _tree.norm(grads)], float)
+
+    return objective.layout.replicated(objective.mean(on, jnp.zeros(2)))
+
+
+@precise
+def _optimizer_trial(job: Job, params: Tree) -> jax.Array:
+    """The lengths of a few steps on a bowl, and the learning rate far ahead."""
+    center = _made_up(job, params, 2)
+
+    def bowl(x: Tree) -> jax.Array:
+        way = each(jnp.subtract, x, center)
+        return _tree.dot(way, way).astype(float) / 2
+
+    def step(carry: tuple[Tree, Any], size: jax.Array) -> tuple[tuple[Tree, Any], jax.Array]:
+        x, state = carry
+        grads = each(lambda x, c: _tree.in_precision_of(size, x) * (x - c), x, center)
+        extras = {"value": bowl(x), "grad": grads, "value_fn": bowl, "full_value_fn": bowl}
+        updates, state = job.optimizer.update(grads, state, x, **extras)
+        return (apply_updates(x, updates), state), _tree.norm(updates).astype(float)
+
+    x = _made_up(job, params, 1)
+    lengths = jax.lax.scan(step, (x, job.optimizer.init(x)), jnp.array([1, 0.1, 3, 0.01]))[1]
+    rates = jax.vmap(lambda t: learning_rate_at(job.optimizer, t))(4 ** jnp.arange(13))
+    return job.objective.layout.replicated(jnp.concatenate([lengths, rates + 1e-3 * rates.max()]))
