@@ -44,9 +44,9 @@ def random_tree(shapes, seed):
 class Stepper:
     """An optimizer with parameters and state of its own."""
 
-    def __init__(self, library, name, params, grads):
-        self.library, self.grads = library, grads
-        self.optimizer = getattr(library, name)(1e-3, **RECIPES[name])
+    def __init__(self, optimizer, params, grads):
+        self.optimizer, self.grads = optimizer, grads
+        self.library = jn if isinstance(optimizer, jn.Transformation) else optax
         self.carry = jax.tree.map(jnp.copy, params), self.optimizer.init(params)
 
     def _step(self, carry, grads):
@@ -66,9 +66,17 @@ class Stepper:
         self.carry = self._step(self.carry, self.grads)
         return self.carry
 
+    def state_bytes(self):
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry[1]))
+
     def memory(self):
-        state = sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry[1]))
-        return megabytes(state + self.program.memory_analysis().temp_size_in_bytes)
+        return megabytes(self.state_bytes() + self.program.memory_analysis().temp_size_in_bytes)
+
+
+def both(name, params, grads):
+    """Our recipe and optax's."""
+    recipes = (getattr(library, name)(1e-3, **RECIPES[name]) for library in (jn, optax))
+    return [Stepper(recipe, params, grads) for recipe in recipes]
 
 
 def main(names):
@@ -77,7 +85,7 @@ def main(names):
         columns = ("optax", "speed-up")
         table(title, "Recipe", "Step", *columns, "Compile", *columns, "State + temporary", "optax")
         for name in names:
-            ours, peer = (Stepper(library, name, params, grads) for library in (jn, optax))
+            ours, peer = both(name, params, grads)
             compiles = cold_race(ours.compile, peer.compile)
             steps = race(ours.step, peer.step, rounds=11)
             row(name, *versus(*steps), *versus(*compiles), ours.memory(), peer.memory())
@@ -85,7 +93,7 @@ def main(names):
     table("Adam without jit", "Tree", "Step", "optax", "speed-up", "First", "optax", "speed-up")
     for title, shapes in {"4 small leaves": [(64, 32), (32,), (32, 10), (10,)], **TREES}.items():
         trees = random_tree(shapes, 0), random_tree(shapes, 1)
-        steps = [Stepper(library, "adam", *trees).eager_step for library in (jn, optax)]
+        steps = [stepper.eager_step for stepper in both("adam", *trees)]
         row(title, *versus(*race(*steps)), *versus(*cold_race(*steps)))
 
 
