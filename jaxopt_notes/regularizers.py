@@ -48,7 +48,11 @@ class _Form(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Penalty:
-    """A regularizer. Call it for its value. Its strength is a pytree leaf, so it can be traced."""
+    """A regularizer. Call it for its value. Its strength is a pytree leaf, so it can be traced.
+
+    >>> print(jax.grad(lambda strength: jn.regularizers.l1(strength)([1.0, -2.0]))(0.1))
+    3.0
+    """
 
     form: _Form = dataclasses.field(metadata={"static": True})
     strength: Any

@@ -60,6 +60,11 @@ def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
     This is the compact form (Byrd, Nocedal and Schnabel, 1994), which reads the history twice
     where the two-loop recursion reads it four times: H·g = γg + Sp − γYu, with u = R⁻¹Sᵀg,
     p = R⁻ᵀ((D + γYᵀY)u − γYᵀg), R the upper triangle of SᵀY and D its diagonal.
+
+    >>> direction, x = jn.limited_inverse_hessian(), jnp.array(4.0)  # on f = x², whose gradient is 2x
+    >>> _, state = direction.update(2 * x, direction.init(x), x)
+    >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
+    3.0
     """
 
     def init(x: jax.Array) -> _Arrays:
@@ -117,6 +122,11 @@ def inverse_hessian(dfp: Flag = False) -> Rule:
     """Multiply by a dense estimate H of the inverse Hessian that satisfies H·y = s.
 
     The DFP update is H + ssᵀ/sᵀy − HyyᵀH/yᵀHy. BFGS adds yᵀHy·vvᵀ, with v = s/sᵀy − Hy/yᵀHy.
+
+    >>> direction, x = jn.inverse_hessian(), jnp.array(4.0)  # on f = x², whose gradient is 2x
+    >>> _, state = direction.update(2 * x, direction.init(x), x)
+    >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
+    3.0
     """
 
     def init(x: jax.Array) -> _Arrays:
@@ -160,6 +170,11 @@ def conjugate_direction(formula: str = "hager_zhang") -> Rule:
 
     It restarts from the gradient whenever d would not lead down. Fletcher–Reeves also restarts
     when successive gradients are far from orthogonal (Powell, 1977).
+
+    >>> direction, x = jn.conjugate_direction("polak_ribiere"), jnp.zeros(2)
+    >>> _, state = direction.update(jnp.array([1.0, 0.0]), direction.init(x), x)
+    >>> print(direction.update(jnp.array([0.0, 2.0]), state, x - 1)[0])  # β = 4
+    [4. 2.]
     """
     _checks.one_of("formula", formula, _BETAS)
 
@@ -178,6 +193,10 @@ def newton_direction(saddle_free: Flag = False) -> Rule:
 
     With ``saddle_free``, its eigenvalues are replaced by their absolute values instead (Dauphin
     et al., 2014). Either way it first scales the variables to equal curvature.
+
+    >>> direction, x = jn.newton_direction(), jnp.array(4.0)
+    >>> print(direction.update(2 * x, direction.init(x), x, value_fn=jnp.square)[0].round(4))
+    4.0
     """
 
     def step(_: Any, surface: Surface, here: Sample) -> tuple[Any, jax.Array]:

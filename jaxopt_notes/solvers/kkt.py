@@ -35,7 +35,12 @@ _CONDITIONS = "stationarity", "primal_infeasibility", "dual_infeasibility", "com
 
 @result
 class KKTReport:
-    """The outcome of ``check_kkt``. Each of the four errors is 0 at an exact solution."""
+    """The outcome of ``check_kkt``. Each of the four errors is 0 at an exact solution.
+
+    >>> report = jn.check_kkt(jnp.square, 2.0, bounds=(1, 3))
+    >>> print(report.satisfied, report.stationarity)
+    False 4.0
+    """
 
     code: jax.Array
     stationarity: jax.Array

@@ -21,37 +21,73 @@ def _method(direction: Link, line_search: Link | None, default: Link) -> Transfo
 
 
 def steepest_descent(line_search: Link | None = None) -> Transformation:
-    """Follow the gradient. It is slow unless the curvature is alike in all directions."""
+    """Follow the gradient. It is slow unless the curvature is alike in all directions.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.steepest_descent()).value)
+    1.0
+    """
     return _method(identity(), line_search, strong_wolfe(scaled=False))
 
 
 def newton(line_search: Link | None = None) -> Transformation:
-    """Step by −H⁻¹g with the dense Hessian, made positive definite where it is not."""
+    """Step by −H⁻¹g with the dense Hessian, made positive definite where it is not.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.newton()).value)
+    1.0
+    """
     return _method(directions.newton_direction(), line_search, strong_wolfe())
 
 
 def saddle_free_newton(line_search: Link | None = None) -> Transformation:
-    """Step by −|H|⁻¹g, which leaves a saddle as fast as Newton's method would approach it."""
+    """Step by −|H|⁻¹g, which leaves a saddle as fast as Newton's method would approach it.
+
+    >>> print(jn.minimize(jnp.cos, 0.1, jn.saddle_free_newton()).value)
+    -1.0
+    """
     return _method(directions.newton_direction(saddle_free=True), line_search, strong_wolfe())
 
 
 def bfgs(line_search: Link | None = None) -> Transformation:
-    """The quasi-Newton method of Broyden, Fletcher, Goldfarb and Shanno, with a dense matrix."""
+    """The quasi-Newton method of Broyden, Fletcher, Goldfarb and Shanno, with a dense matrix.
+
+    It steps by −H·g, with the estimate H of ``inverse_hessian``.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.bfgs()).value)
+    1.0
+    """
     return _method(directions.inverse_hessian(), line_search, strong_wolfe())
 
 
 def dfp(line_search: Link | None = None) -> Transformation:
-    """The quasi-Newton method of Davidon, Fletcher and Powell. It needs a closer line search."""
+    """The quasi-Newton method of Davidon, Fletcher and Powell. It needs a closer line search.
+
+    It steps by −H·g, with the estimate H of ``inverse_hessian``.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.dfp()).value)
+    1.0
+    """
     return _method(directions.inverse_hessian(dfp=True), line_search, strong_wolfe(flatness=0.1))
 
 
 def lbfgs(*, memory_size: int = 10, line_search: Link | None = None) -> Transformation:
-    """BFGS from the last few steps, in memory that is linear in the number of parameters."""
+    """BFGS from the last few steps, in memory that is linear in the number of parameters.
+
+    It steps by −H·g, with the estimate H of ``limited_inverse_hessian``.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.lbfgs(memory_size=5)).value)
+    1.0
+    """
     return _method(directions.limited_inverse_hessian(memory_size), line_search, strong_wolfe())
 
 
 def nonlinear_cg(formula: str = "hager_zhang", line_search: Link | None = None) -> Transformation:
-    """Conjugate gradients, by "fletcher_reeves", "polak_ribiere" or "hager_zhang"."""
+    """Conjugate gradients, by "fletcher_reeves", "polak_ribiere" or "hager_zhang".
+
+    It steps along d ← −g + β·d, with the β of ``conjugate_direction``.
+
+    >>> print(jn.minimize(jnp.cosh, 2.0, jn.nonlinear_cg("polak_ribiere")).value)
+    1.0
+    """
     default = strong_wolfe(flatness=0.1, scaled=False)
     return _method(directions.conjugate_direction(formula), line_search, default)
 

@@ -38,7 +38,12 @@ class Multipliers(NamedTuple):
 
 @result
 class Result(HasStatus):
-    """What a solver found."""
+    """What a solver found.
+
+    >>> found = jn.linear_least_squares([[1, 1], [1, 1]], [2, 2])
+    >>> print(found.status.name, found.params.round(4), found.rank)
+    SUCCESS [1. 1.] 1
+    """
 
     code: jax.Array
     params: Tree
