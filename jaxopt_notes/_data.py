@@ -36,11 +36,6 @@ def checked_rows(data: Tree, name: str = "data") -> Tree:
 
     def convert(path: Path, leaf: Any) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else _as_numpy(leaf)
-        if array.ndim == 0:
-            raise ValueError(
-                f"{name} must be arrays with a leading axis of rows, "
-                f"but '{_tree.name_of(path)}' is {leaf!r}"
-            )
         if isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm":
             raise TypeError(f"{name} '{_tree.name_of(path)}' holds {array.dtype}, not numbers")
         if isinstance(array, np.ndarray) and _overflows(array):
@@ -50,13 +45,26 @@ def checked_rows(data: Tree, name: str = "data") -> Tree:
             )
         return array
 
-    data = jax.tree.map_with_path(convert, data, is_leaf=is_number_list)
-    lengths = {_tree.name_of(path): len(x) for path, x in jax.tree.leaves_with_path(data)}
+    data = with_arrays(data)
+    common_rows(data, name)
+    return jax.tree.map_with_path(convert, data)
+
+
+def common_rows(data: Tree, name: str = "data") -> int:
+    """The positive number of rows that all arrays have."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(data):
+        if not np.ndim(leaf):
+            raise ValueError(
+                f"{name} must be arrays with a leading axis of rows, "
+                f"but '{_tree.name_of(path)}' is {leaf!r}"
+            )
+        lengths[_tree.name_of(path)] = len(leaf)
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the arrays in {name} have different numbers of rows: {lengths}")
     if not any(lengths.values()):
         raise ValueError(f"{name} is empty")
-    return data
+    return max(lengths.values())
 
 
 def _overflows(array: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from jaxopt_notes._objective import Loss
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.curvature import Density, Eigenpairs, Kind, Point, classify
 from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.training import Run, Sweep
 
 try:
     from matplotlib import pyplot
@@ -21,7 +22,15 @@ except ModuleNotFoundError as error:
     error.add_note("jaxopt_notes.plots needs the 'plots' extra: pip install '.[plots]'")
     raise
 
-__all__ = ["contour", "density", "loss_slice", "spectrum"]
+__all__ = [
+    "compare",
+    "contour",
+    "density",
+    "learning_curves",
+    "loss_against_size",
+    "loss_slice",
+    "spectrum",
+]
 
 _NEGATIVE, _POSITIVE = "tab:red", "tab:blue"
 _MARKERS = {
@@ -177,4 +186,102 @@ def contour(
         ax, entries + [(mark, kind.name.lower().replace("_", " ")) for kind, mark in marks.items()]
     )
     ax.set(xlim=x_range, ylim=y_range)
+    return ax.figure
+
+
+def _scale_losses(ax: Axes) -> None:
+    """A logarithmic axis if the losses are positive and span more than a factor of 10."""
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in ax.lines])
+    values = _finite("losses", values[np.isfinite(values)])
+    ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
+
+
+def _curve(ax: Axes, values: Any, **style: Any) -> Any:
+    ax.locator_params(axis="x", integer=True)
+    marker = "." if len(values) <= 30 else None
+    return ax.plot(np.arange(1, len(values) + 1), values, marker=marker, **style)[0]
+
+
+def learning_curves(run: Run, *, ax: Axes | None = None) -> Any:
+    """The training and validation loss by epoch, with a mark if an earlier epoch was the best.
+
+    >>> figure = jn.plots.learning_curves(jn.fit(jnp.square, 1.0, jn.sgd(0.25), epochs=3))
+    """
+    ax = _axes(ax, xlabel="epoch", ylabel="loss")
+    curves = {"training": run.history.train_loss, "validation": run.history.validation_loss}
+    entries = [(_curve(ax, values), name) for name, values in curves.items() if values is not None]
+    _scale_losses(ax)
+    if run.params_epoch != run.epochs - 1:
+        best = ax.scatter(run.params_epoch + 1, run.validation_loss, c="black", zorder=3)
+        entries.append((best, "best epoch"))
+    _legend(ax, entries)
+    return ax.figure
+
+
+def compare(
+    runs: Mapping[str, Run] | Sweep, *, validation: bool = False, ax: Axes | None = None
+) -> Any:
+    """The training or validation loss by epoch, for named runs or for each setting of a sweep.
+
+    With several seeds, the line is their median and the band their range.
+
+    >>> optimizers = {"SGD": jn.sgd(0.25), "Adam": jn.adam(0.25)}
+    >>> runs = {name: jn.fit(jnp.square, 1.0, o, epochs=3) for name, o in optimizers.items()}
+    >>> figure = jn.plots.compare(runs)
+    """
+    groups: list[tuple[str, Any]]
+    if isinstance(runs, Sweep):
+        groups = list(zip(runs.labels, runs.runs, strict=True))
+    else:
+        groups = [(str(name), [run]) for name, run in runs.items()]
+    if not groups or not all(isinstance(group[0], Run) for _, group in groups):
+        raise TypeError("compare needs results of fit, in a dict or from a sweep")
+    ax = _axes(ax, xlabel="epoch", ylabel=f"{'validation' if validation else 'training'} loss")
+    entries = []
+    for name, group in groups:
+        curves = [x.history.validation_loss if validation else x.history.train_loss for x in group]
+        if curves[0] is None:
+            raise ValueError(f"the run '{name}' had no validation data")
+        table = np.array([curve[: min(map(len, curves))] for curve in curves])
+        line = _curve(ax, np.median(table, 0))
+        if len(table) > 1:
+            band = line.get_xdata(), table.min(0), table.max(0)
+            ax.fill_between(*band, color=line.get_color(), alpha=0.2, linewidth=0)
+        entries.append((line, name if all(x.success for x in group) else f"{name} (unfinished)"))
+    _scale_losses(ax)
+    _legend(ax, entries)
+    return ax.figure
+
+
+def loss_against_size(runs: Mapping[float, Any] | Sweep, *, ax: Axes | None = None) -> Any:
+    """Training and validation loss against the size of the model, with the best size marked.
+
+    ``runs`` is a sweep over one setting, or maps each size to a result of ``fit`` or of
+    ``cross_validate``, or to a pair of losses.
+
+    >>> figure = jn.plots.loss_against_size({1: (0.9, 1.0), 4: (0.3, 0.5), 16: (0.1, 0.8)})
+    """
+    name = "model size"
+    if isinstance(runs, Sweep):
+        if runs.validation_loss is None or len(runs.settings[0]) != 1:
+            raise ValueError("the sweep must be over one setting, and have validation data")
+        (name,) = runs.settings[0]
+        means = zip(runs.train_loss.mean(1), runs.validation_loss.mean(1), strict=True)
+        runs = dict(zip([each[name] for each in runs.settings], means, strict=True))
+
+    def losses(x: Any) -> Any:
+        if not hasattr(x, "train_loss"):
+            return x
+        return (x.train_loss, x.validation_loss) if x.success else (np.nan, np.nan)
+
+    sizes = np.array(sorted(runs))
+    table = np.array([losses(runs[size]) for size in sorted(runs)], float).reshape(len(sizes), 2)
+    _finite("validation losses", table[np.isfinite(table[:, 1]), 1])
+    wide = 0 < 20 * sizes[0] < sizes[-1]
+    ax = _axes(ax, ylabel="loss", xscale="log" if wide else "linear")
+    ax.set_xlabel(name, parse_math=False)
+    lines, best = ax.plot(sizes, table, marker="."), np.nanargmin(table[:, 1])
+    _scale_losses(ax)
+    mark = ax.scatter(sizes[best], table[best, 1], c="black", zorder=3)
+    _legend(ax, zip([*lines, mark], ["training", "validation", "best"], strict=True))
     return ax.figure

@@ -50,3 +50,31 @@ def test_without_matplotlib_only_plots_fail_and_name_the_extra():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "ok\n"
     assert "'plots' extra" in done.stderr
+
+
+def towards_eight(rate, seed=0, patience=None):
+    return jn.fit(distance, 1.0 * seed, jn.sgd(rate), [8.0], 4, validation=[6.0], patience=patience)
+
+
+def distance(x, batch):
+    return ((x - batch) ** 2).mean()
+
+
+def test_learning_curves_mark_the_best_epoch():
+    (ax,) = jn.plots.learning_curves(towards_eight(0.25, patience=3)).axes
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[64, 16, 4, 1], [4, 0, 1, 2.25]]
+    assert ax.collections[0].get_offsets().tolist() == [[2, 0]]
+
+
+def test_comparisons_show_each_setting_with_its_name_as_text():
+    runs = jn.sweep(towards_eight, rate={r"_$\oops$": 0.25, "still": 0.0}, seeds=3)
+    (ax,) = jn.plots.compare(runs, validation=True).axes
+    ax.figure.canvas.draw()
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == runs.labels
+    assert ax.lines[1].get_ydata().tolist() == [25] * 4
+
+
+def test_loss_against_size_sorts_the_sizes_and_marks_the_best():
+    (ax,) = jn.plots.loss_against_size(jn.sweep(towards_eight, rate=[0.5, 0.0, 0.25])).axes
+    assert ax.lines[1].get_xydata().tolist() == [[0, 36], [0.25, 2.25], [0.5, 4]]
+    assert ax.collections[0].get_offsets().tolist() == [[0.25, 2.25]]

@@ -27,6 +27,14 @@ _SECONDS_PER_ROW = 1e-6  # more for each row, so that shuffling them again takes
 _MOST_STEPS = 2**24
 
 
+def progress_bar(wanted: bool | None, **options: Any) -> Any:
+    """By default it is drawn only on a terminal, and only by the first process."""
+    from tqdm import tqdm  # here, to keep importing the package quick
+
+    quiet = None if wanted is None and jax.process_index() == 0 else not wanted
+    return tqdm(disable=quiet, **options)
+
+
 class Training:
     """A run under way."""
 
@@ -64,14 +72,9 @@ class Training:
         return bool(unfinished and epochs.is_running(self.job, now))
 
     def run(self, bar: bool | None) -> Run:
-        from tqdm import tqdm  # here, to keep importing the package quick
-
-        quiet = None if bar is None and jax.process_index() == 0 else not bar
         seconds = _SECONDS_PER_ROUND + _SECONDS_PER_ROW * self.job.objective.batches.lengths[-1]
         count, (stop,) = 1, self.layout.agreed(self.interrupt.is_set())
-        with tqdm(
-            total=self.plan.epochs, initial=self.rows, unit="epoch", disable=quiet
-        ) as display:
+        with progress_bar(bar, total=self.plan.epochs, initial=self.rows, unit="epoch") as display:
             while not stop and self._goes_on():
                 began, rows = time.perf_counter(), self.rows
                 done = self._guarded_round(count)
