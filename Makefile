@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint notebooks bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/escape_a_saddle.py
@@ -14,6 +14,12 @@ lint: .venv/lint.installed .venv/plots.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# To store fresh outputs: make notebooks FLAGS=--inplace
+notebooks: .venv/notebooks.installed
+	for notebook in notebooks/*.ipynb; do \
+		$(BIN)/jupyter-execute --timeout 120 $(FLAGS) $$notebook || exit 1; \
+	done
 
 # One suite alone: make bench SUITES=fit
 bench: .venv/bench.installed
