@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._tree import abs_square, in_precision_of, plus
+from jaxopt_notes._tree import abs_square, plus
 from jaxopt_notes.transforms.algebra import modulated, recurrence
 from jaxopt_notes.transforms.scaling import at_least_tiny, root_of, times
 from jaxopt_notes.transforms.settings import (
@@ -151,8 +151,7 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
 
     def step(weight: jax.Array) -> tuple[jax.Array, Any]:
         weight = decay.average(weight, 1)
-        divisor = jnp.sqrt(weight) if after_root else weight
-        return weight, lambda x: x / in_precision_of(divisor, x)
+        return weight, times(1 / (jnp.sqrt(weight) if after_root else weight))
 
     return packable(modulated(step))
 
