@@ -24,10 +24,16 @@ def is_number_list(node: Any) -> bool:
     return all(isinstance(x, int | float | complex | np.number) for x in node)
 
 
+def is_table(node: Any) -> bool:
+    return hasattr(node, "to_numpy")
+
+
 def with_arrays(tree: Tree) -> Tree:
-    """``tree`` with an array for each list of numbers."""
+    """``tree`` with an array for each list of numbers, and for each pandas object."""
     return jax.tree.map(
-        lambda x: np.asarray(x) if is_number_list(x) else x, tree, is_leaf=is_number_list
+        lambda x: as_numpy(x) if is_number_list(x) or is_table(x) else x,
+        tree,
+        is_leaf=is_number_list,
     )
 
 
@@ -35,7 +41,7 @@ def checked_rows(data: Tree, name: str = "data") -> Tree:
     """``data`` as NumPy or JAX arrays, checked to have one and the same positive number of rows."""
 
     def convert(path: Path, leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else _as_numpy(leaf)
+        array = leaf if isinstance(leaf, jax.Array) else as_numpy(leaf)
         if isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm":
             raise TypeError(f"{name} '{_tree.name_of(path)}' holds {array.dtype}, not numbers")
         if isinstance(array, np.ndarray) and _overflows(array):
@@ -74,7 +80,7 @@ def _overflows(array: np.ndarray) -> bool:
     return bool(array.min() < limits.min or array.max() > limits.max)
 
 
-def _as_numpy(leaf: Any) -> np.ndarray:
+def as_numpy(leaf: Any) -> np.ndarray:
     array = np.asarray(leaf)
     # A pandas table whose columns are all numeric gives objects if they are of different kinds.
     if array.dtype == object and hasattr(leaf, "dtypes"):

@@ -33,7 +33,9 @@ def as_parameters(params: Tree) -> Tree:
         return Stateful(as_parameters(params.params), state)
 
     def convert(node: Any) -> Any:
-        if _data.is_number_list(node) or type(node) in (int, float, complex):
+        if _data.is_table(node):
+            node = _data.as_numpy(node) * 1.0
+        elif _data.is_number_list(node) or type(node) in (int, float, complex):
             return _tree.widen(jnp.asarray(node) * 1.0)
         return node
 

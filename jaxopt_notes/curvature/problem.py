@@ -88,12 +88,12 @@ class Problem(NamedTuple):
         return self._wide.mean(lambda batch: self._on(batch)(x), jnp.zeros((), x.dtype))
 
     def second_derivative(self, x: jax.Array, direction: jax.Array) -> jax.Array:
-        """directionᵀ·H·direction at ``x``, without a backward pass."""
+        """directionᵀ·H·direction at ``x``. Forward mode twice would refuse a ``custom_vjp``."""
 
-        def slope(x: jax.Array) -> jax.Array:
-            return jax.jvp(self.value, (x,), (direction,))[1]
+        def on(batch: Tree) -> jax.Array:
+            return direction @ jax.jvp(jax.grad(self._on(batch)), (x,), (direction,))[1]
 
-        return jax.jvp(slope, (x,), (direction,))[1]
+        return self._wide.mean(on, jnp.zeros((), x.dtype))
 
     def at(self, x: jax.Array) -> Local:
         """The derivatives at ``x``. Where the loss is NaN or infinite, the products are NaN."""

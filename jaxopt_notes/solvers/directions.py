@@ -53,19 +53,33 @@ def _check_square_fits(x: jax.Array) -> None:
     _checks.matrix_fits(x.size, x.size, x.dtype, "lbfgs() and newton_cg() need none")
 
 
+_FIRST_SCALES: dict[str, Callable[[jax.Array], Any]] = {
+    "scale_free": _first_scale,
+    "capped": lambda g: 1 / jnp.maximum(_tree.norm(g), 1),
+    "identity": lambda g: 1.0,
+}
+
+
 @piece
-def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
+def limited_inverse_hessian(
+    memory: Annotated[int, _checks.count] = 10, start: str = "scale_free"
+) -> Rule:
     """Multiply by the BFGS inverse Hessian of the last ``memory`` pairs (s, y).
 
     This is the compact form (Byrd, Nocedal and Schnabel, 1994), which reads the history twice
     where the two-loop recursion reads it four times: H·g = γg + Sp − γYu, with u = R⁻¹Sᵀg,
     p = R⁻ᵀ((D + γYᵀY)u − γYᵀg), R the upper triangle of SᵀY and D its diagonal.
 
-    >>> direction, x = jn.limited_inverse_hessian(), jnp.array(4.0)  # on f = x², whose gradient is 2x
+    γ is the latest sᵀy / yᵀy. Before there is a pair, it makes the largest entry 1 if ``start`` is
+    "scale_free", and the length at most 1 if "capped". With "identity" it is always 1.
+
+    >>> direction, x = jn.limited_inverse_hessian(), jnp.array(4.0)  # on f = x²
     >>> _, state = direction.update(2 * x, direction.init(x), x)
     >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
     3.0
     """
+    _checks.one_of("start", start, _FIRST_SCALES)
+    first_scale = _FIRST_SCALES[start]
 
     def init(x: jax.Array) -> _Arrays:
         shapes = {
@@ -98,12 +112,12 @@ def limited_inverse_hessian(memory: Annotated[int, _checks.count] = 10) -> Rule:
         y_y = jnp.where(new & good, yy, y_y)
         all_yy = jnp.where(older, old["yy"], jnp.where(new, y_y[:, None], y_y))
         all_sy = jnp.where(new, jnp.where(good, sy, 0), old["sy"])
-        gamma = jnp.where(good, sy / yy, old["gamma"])
+        gamma = jnp.where(good, 1 if start == "identity" else sy / yy, old["gamma"])
 
         u = (r_inverse * with_gradient[:, 0]).sum(1)
         middle = all_sy * u + gamma * ((all_yy * u).sum(1) - with_gradient[:, 1])
         weights = jnp.stack([(r_inverse.T * middle).sum(1), -gamma * u], axis=1)
-        direction = jnp.where(gamma > 0, gamma, _first_scale(g)) * g + weights.ravel() @ history
+        direction = jnp.where(gamma > 0, gamma, first_scale(g)) * g + weights.ravel() @ history
         return {
             "slot": (slot + good) % memory,
             "history": history,
@@ -123,7 +137,7 @@ def inverse_hessian(dfp: Flag = False) -> Rule:
 
     The DFP update is H + ssᵀ/sᵀy − HyyᵀH/yᵀHy. BFGS adds yᵀHy·vvᵀ, with v = s/sᵀy − Hy/yᵀHy.
 
-    >>> direction, x = jn.inverse_hessian(), jnp.array(4.0)  # on f = x², whose gradient is 2x
+    >>> direction, x = jn.inverse_hessian(), jnp.array(4.0)  # on f = x²
     >>> _, state = direction.update(2 * x, direction.init(x), x)
     >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
     3.0

@@ -12,7 +12,7 @@ from jaxopt_notes._results import Status
 from jaxopt_notes.solvers.inspection import inspect
 from jaxopt_notes.solvers.line_search import halve_until
 from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface, choose
-from jaxopt_notes.transforms.rules import Role, Rule, landing_in, thawed
+from jaxopt_notes.transforms.rules import Role, Rule, landing_in
 
 RUNNING = -1
 _STEPS_BETWEEN_INSPECTIONS = 200
@@ -173,14 +173,15 @@ def _step(
 ) -> tuple[Sample, Any, jax.Array]:
     """One step of the method, and how many evaluations it took."""
     params, grads = coordinates.tree(here.x), coordinates.tree(here.gradient)
-    extra = {"value": here.value, "grad": grads, "value_fn": OverTrees(surface, coordinates)}
-    updates, new = method.update(grads, memory, params, **extra)
+    f = OverTrees(surface, coordinates)
+    updates, new = method.update(grads, memory, params, value=here.value, grad=grads, value_fn=f)
+    f.check_whole(updates)
     before, after = landing_in(memory), landing_in(new)
     searched = jnp.int32(0) if after is None else after.evaluations - before.evaluations
     if Role.SEARCH in method.role:
         there = Sample(coordinates.flat(after.params), after.value, coordinates.flat(after.grad))
         return there, new, searched
-    step = coordinates.flat(thawed(updates, params))
+    step = coordinates.flat(updates)
     there, evaluations = halve_until(lambda _: jnp.array(True), surface, here, step, _HALVINGS)
     return there, new, searched + evaluations
 

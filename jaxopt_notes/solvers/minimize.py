@@ -11,6 +11,7 @@ import numpy as np
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._compile import precise
 from jaxopt_notes._results import Status
+from jaxopt_notes._select import Selection
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.solvers import augmented, loop
 from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
@@ -50,6 +51,7 @@ def minimize(
     inequalities: Constraint = None,
     penalty: Any = None,
     projection: Callable[[Tree], Tree] | None = None,
+    only: Selection = None,
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
     escape_saddles: bool = True,
@@ -73,6 +75,7 @@ def minimize(
         penalty: One of ``jn.regularizers``, added to f through its prox so that zeros are exact.
         projection: A function from parameters to the nearest allowed ones, such as one of
             ``optax.projections``.
+        only: Path patterns for the leaves to vary. The others stay as they are.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
             default is the root of the precision.
         escape_saddles: Whether to look for negative curvature at the end, step off, and go on.
@@ -85,7 +88,7 @@ def minimize(
     >>> print(found.params.round(4), found.multipliers.equalities.round(4))
     [-1. -1.] 0.5
     """
-    task, given = Task.of(f, x0, args, bounds), Given.of(equalities, inequalities)
+    task, given = Task.of(f, x0, args, bounds, only), Given.of(equalities, inequalities)
     chosen = options(task, max_steps, tolerance, escape_saddles, record_path)
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:

@@ -88,7 +88,8 @@ class Result(HasStatus):
 
 def _brief(tree: Tree) -> str:
     def show(leaf: Any) -> str:
-        return np.array2string(np.asarray(leaf), precision=6, threshold=8, max_line_width=1000)
+        text = np.array2string(np.asarray(leaf), precision=6, threshold=8, edgeitems=2)
+        return " ".join(text.split())
 
     leaves = jax.tree.leaves(tree)
     return ", ".join(map(show, leaves[:4])) + (", …" if len(leaves) > 4 else "")

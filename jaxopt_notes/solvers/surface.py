@@ -107,6 +107,14 @@ class OverTrees(NamedTuple):
     def __call__(self, params: Tree) -> jax.Array:
         return self.surface.value(self.coordinates.flat(params))
 
+    def check_whole(self, tree: Tree) -> None:
+        """The solver's own Newton steps would move a leaf that the method leaves out."""
+        for path, _ in jax.tree.leaves_with_path(_tree.without(self.coordinates.model, tree)):
+            raise ValueError(
+                f"the method leaves out leaf '{_tree.name_of(path)}'; a solver needs one method "
+                "for all that it varies, so choose those leaves with minimize(..., only=)"
+            )
+
 
 def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface, jax.Array]:
     """The coordinates, the function over them, and the point."""
@@ -119,7 +127,10 @@ def _context(params: Tree, extra: dict[str, Any]) -> tuple[Coordinates, Surface,
             raise TypeError("this method needs update(..., value=, grad=, value_fn=)")
         return value_fn(coordinates.tree(x))
 
-    surface = value_fn.surface if isinstance(value_fn, OverTrees) else Surface(value)
+    surface = Surface(value)
+    if isinstance(value_fn, OverTrees):
+        surface = value_fn.surface
+        value_fn.check_whole(params)
     return coordinates, surface, coordinates.flat(params)
 
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _data, _tree
+from jaxopt_notes import _data, _models, _tree
 from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._objective import checked_scalar, split
-from jaxopt_notes._select import spread
+from jaxopt_notes._select import Selection, spread
 from jaxopt_notes._tree import Path, Tree, each
 from jaxopt_notes.solvers.regions import Box, Proximal, Region
 from jaxopt_notes.solvers.result import Result
@@ -27,11 +27,13 @@ class Task(NamedTuple):
     bounds: tuple[Tree, Tree] | None  # each with an array for every moving leaf
 
     @classmethod
-    def of(cls, fn: Callable[..., Any], x0: Tree, args: Any, bounds: Any = None) -> "Task":
+    def of(
+        cls, fn: Callable[..., Any], x0: Tree, args: Any, bounds: Any = None, only: Selection = None
+    ) -> "Task":
         if not callable(fn):
             raise TypeError(f"expected a function, not {fn!r}")
         args = args if type(args) is tuple else (args,)
-        start, fixed = split(x0)
+        start, fixed = split(_models.untied(x0), only)
         bounds = None if bounds is None else _checked_bounds(bounds, start)
         return cls(fn, start, fixed, tuple(map(_data.with_arrays, args)), bounds)
 
@@ -74,7 +76,8 @@ class Task(NamedTuple):
 
     def at(self, fn: Callable[..., Any], x: jax.Array) -> Any:
         """Another function of the same arguments."""
-        return fn(_tree.merge(self.coordinates.tree(x), self.fixed), *self.args)
+        model = _models.tied(_tree.merge(self.coordinates.tree(x), self.fixed))
+        return fn(_models.for_evaluation(model), *self.args)
 
     def __call__(self, x: jax.Array) -> Any:
         return self.at(self.fn, x)
@@ -88,7 +91,7 @@ class Task(NamedTuple):
 
     def whole(self, found: Result) -> Result:
         """A result for the moving leaves, with the other leaves put back."""
-        return replace(found, params=_tree.merge(found.params, self.fixed))
+        return replace(found, params=_models.tied(_tree.merge(found.params, self.fixed)))
 
 
 def _checked_bounds(bounds: Any, start: Tree) -> tuple[Tree, Tree]:

@@ -227,5 +227,6 @@ def _obstacle(found: _Evidence, point: Point) -> Reason:
         return Reason.RATE_TOO_LARGE
     # The best step of gradient descent gains about ‖g‖² / 2λ.
     gain = float(point.gradient_norm) ** 2 / max(2 * float(point.largest), 1e-300)
-    is_flat = point.kind == Kind.DEGENERATE or gain < 0.01 * (found.train - (found.simpler or 0))
-    return Reason.PLATEAU if is_flat and found.converged is not False else Reason.TOO_SLOW
+    share = 1e-4 if found.converged is False else 0.01
+    is_flat = point.kind == Kind.DEGENERATE or gain < share * (found.train - (found.simpler or 0))
+    return Reason.PLATEAU if is_flat else Reason.TOO_SLOW

@@ -137,7 +137,8 @@ def adopted(foreign: Any) -> Rule:
     if isinstance(foreign, optax.MultiSteps):
         foreign = optax.GradientTransformationExtraArgs(foreign.init, foreign.update)
     if not (hasattr(foreign, "init") and hasattr(foreign, "update")):
-        raise TypeError(f"expected a transformation with init and update, not {foreign!r}")
+        hint = "; call it, as in adam(1e-3) or lbfgs()" if callable(foreign) else ""
+        raise TypeError(f"expected a transformation with init and update, not {foreign!r}{hint}")
     foreign = optax.with_extra_args_support(foreign)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:

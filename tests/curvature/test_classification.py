@@ -147,3 +147,17 @@ def test_nan_is_reported(f, method):
     point = jn.classify(f, [0, 0], method=method)
     assert (point.kind, point.status) == (Kind.UNDETERMINED, jn.Status.NON_FINITE)
     assert "NaN" in repr(point)
+
+
+def test_a_loss_with_a_custom_vjp():
+    @jax.custom_vjp
+    def square(x):
+        return x**2
+
+    square.defvjp(lambda x: (x**2, x), lambda x, g: (2 * x * g,))
+
+    def loss(x):
+        return square(x) @ jnp.array([1, -1]) + jnp.sum(x**4) / 2
+
+    assert jn.classify(loss, [0, 0]).kind is jn.Kind.SADDLE
+    assert loss(jn.escape(loss, [0, 0])) < -0.4

@@ -174,3 +174,28 @@ def test_a_diverging_optimizer_returns_the_best_point_seen():
     found = jn.minimize(distance, [0, 0], jn.sgd(2.0))
     assert found.status is Status.NON_FINITE
     assert (found.value, *found.params) == (18, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (0.1, 3, True, None),
+        (0.05, 3, False, None),
+        (None, 3, True, optax.scale_by_zoom_linesearch(9)),
+    ],
+)
+def test_lbfgs_takes_the_arguments_of_optax_and_gives_its_numbers(arguments, float64):
+    def f(x):
+        return jnp.sum(jnp.cosh(x - 1) * jnp.arange(1, 6))
+
+    def steps(method):
+        def step(carry, _):
+            x, state = carry
+            value, grad = jax.value_and_grad(f)(x)
+            updates, state = method.update(grad, state, x, value=value, grad=grad, value_fn=f)
+            return (x + updates, state), x
+
+        x = jnp.linspace(-1, 2, 5)
+        return jax.lax.scan(step, (x, method.init(x)), length=8)[1]
+
+    np.testing.assert_allclose(steps(jn.lbfgs(*arguments)), steps(optax.lbfgs(*arguments)), 1e-9)

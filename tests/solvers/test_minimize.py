@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression
@@ -125,3 +126,32 @@ def test_closures_second_derivatives_and_failures_under_differentiation(float64)
 def test_bad_input(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jn.minimize(**{"f": jnp.sum, "x0": np.zeros(2), **change})
+
+
+def test_only_the_chosen_leaves_move_and_a_method_cannot_freeze_any():
+    def f(p):
+        return (p["a"] - p["b"]) ** 2 + p["a"] ** 2
+
+    start = {"a": 0.0, "b": 2.0}
+    found = jn.minimize(f, start, only="a", bounds=({"a": 0, "b": 0}, 5))
+    assert found.params == pytest.approx({"a": 1, "b": 2})
+    for method in jn.adam(0.1), jn.lbfgs():
+        with pytest.raises(ValueError, match=r"leaves out leaf 'b'.*only="):
+            jn.minimize(f, start, jn.partition({"a": method, "b": jn.frozen()}))
+
+
+def test_pandas_objects_count_as_arrays():
+    table = pd.DataFrame({"x": [1.0, 0.0], "y": [1, 2]})
+    found = jn.minimize(
+        lambda w, A, b: jnp.sum((A @ w - b) ** 2), pd.Series([0, 0]), args=(table, table["y"])
+    )
+    np.testing.assert_allclose(found.params, [0, 1], atol=1e-6)
+
+
+def test_a_model_keeps_its_weights_shared_and_is_solved_without_dropout():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+    twice = nnx.Sequential(layer, nnx.Dropout(0.5, rngs=nnx.Rngs(0)), layer)
+    first, _, second = jn.minimize(lambda m: (m(jnp.ones(1))[0] - 4) ** 2, twice).params.layers
+    assert first.kernel is second.kernel
+    assert abs(first.kernel[0, 0]) == pytest.approx(2)
