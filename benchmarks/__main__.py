@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-SUITES = ("optimizers", "fit", "losses", "curvature", "solvers", "constraints", "accuracy")
+SUITES = (
+    "optimizers",
+    "fit",
+    "losses",
+    "curvature",
+    "solvers",
+    "constraints",
+    "accuracy",
+    "breadth",
+)
 
 for suite in sys.argv[1:] or SUITES:
     if suite not in SUITES:

@@ -1,8 +1,8 @@
 """Constrained and sparse problems against SciPy and jaxopt, in float64, to the same accuracy.
 
 Each peer gets jitted derivatives and the loosest tolerance with which the value is within 1e-6 of
-the optimum and the violation below 1e-8; on the large problems, with which the solution is within
-1e-6. Arguments, if any, name the parts to run.
+the optimum and the violation below 1e-8; on the large problems, each side gets the loosest with
+which the solution is within 1e-6. Arguments, if any, name the parts to run.
 """
 
 import functools
@@ -100,14 +100,17 @@ def batch():
 
 def _large(title, mine, peer):
     solution = np.asarray(peer(1e-12))
-    assert abs(mine() - solution).max() < 1e-6
-    peer = functools.partial(peer, loosest(peer, lambda x: abs(x - solution).max() < 1e-6))
-    warm = race(mine, peer, rounds=3, warm_up=1)
-    row(title, *versus(*warm), *map(duration, cold_race(mine, peer, rounds=1)))
+
+    def matched(solve):
+        return functools.partial(solve, loosest(solve, lambda x: abs(x - solution).max() < 1e-6))
+
+    runs = matched(lambda tolerance: mine(tolerance=tolerance).params), matched(peer)
+    *warm, default = race(*runs, mine, rounds=3, warm_up=1)
+    row(title, *versus(*warm), *map(duration, [default, *cold_race(*runs, rounds=1)]))
 
 
 def large(size=10_000):
-    table("10,000 variables", "Problem", "Warm", "jaxopt", "speed-up", "Cold", "jaxopt")
+    table("10,000 variables", "Problem", "Warm", "jaxopt", "speed-up", "Defaults", "Cold", "jaxopt")
     rng, x0 = np.random.default_rng(0), jnp.zeros(size)
     matrix = jnp.array(rng.standard_normal((500, size)))
     data = matrix, matrix[:, :30] @ rng.standard_normal(30) + 0.1 * rng.standard_normal(500)
@@ -133,7 +136,7 @@ def large(size=10_000):
 
         penalty = jn.regularizers.l1(strength)
         mine = functools.partial(jn.minimize, f, x0, args=(data,), penalty=penalty)
-        _large(title, lambda mine=mine: mine().params, functools.partial(fista, data))
+        _large(title, mine, functools.partial(fista, data))
 
     boxed = [
         ("Denoising in a box", denoising, np.sin(np.arange(size) / 50) + rng.standard_normal(size)),
@@ -147,7 +150,7 @@ def large(size=10_000):
             return solver.run(x0, (x0 - 0.5, x0 + 0.5), argument).params
 
         mine = functools.partial(jn.minimize, f, x0, args=(argument,), bounds=(-0.5, 0.5))
-        _large(title, lambda mine=mine: mine().params, functools.partial(lbfgsb, argument))
+        _large(title, mine, functools.partial(lbfgsb, argument))
 
 
 if __name__ == "__main__":

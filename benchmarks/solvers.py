@@ -1,7 +1,8 @@
 """Solvers against optax, optimistix, jaxopt and SciPy, in float64, to the same accuracy.
 
-Each peer gets the loosest tolerance with which it comes within 1e-6 of the solution, and the
-fastest one is shown. Arguments, if any, name the parts to run.
+Each solver gets the loosest tolerance with which it comes within 1e-6 of the solution, and the
+fastest peer is shown. Ours is under jit, as they are; it is also timed without its probe for
+saddles, and eagerly with its defaults. Arguments, if any, name the parts to run.
 """
 
 import functools
@@ -23,7 +24,7 @@ with warnings.catch_warnings(action="ignore"):
     import jaxopt
 
 ACCURACY = 1e-6
-TOLERANCES = 1e-4, 1e-6, 1e-8, 1e-10, 1e-12
+TOLERANCES = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10, 1e-12
 
 
 def rosenbrock(x):
@@ -80,36 +81,29 @@ def with_scipy(f):
 
 
 def compare(title, ours, peers, x0, solution):
-    """``ours`` takes whether to probe for saddles."""
+    """``ours`` takes the start, the tolerance and whether to probe for saddles."""
 
-    def accurate(run):
-        return abs(np.asarray(run()) - solution).max() < ACCURACY
-
-    runs = {}
-    for name, solve in peers.items():
+    def loosest(solve):
         tried = (functools.partial(solve, x0, tolerance) for tolerance in TOLERANCES)
-        if run := next(filter(accurate, tried), None):
-            runs[name] = run
-    default, unprobed = (functools.partial(ours, x0, probe) for probe in (True, False))
-    assert accurate(default)
-    warm, without_probe, *times = race(default, unprobed, *runs.values(), rounds=3, warm_up=1)
-    best, name = min(zip(times, runs, strict=True))
+        return next((run for run in tried if abs(run() - solution).max() < ACCURACY), None)
+
+    runs = {name: run for name, solve in peers.items() if (run := loosest(solve))}
+    mine = [loosest(jax.jit(functools.partial(ours, probe=probe))) for probe in (True, False)]
+    mine.append(functools.partial(ours, x0, None, True))
+    warm, *times = race(*mine, *runs.values(), rounds=3, warm_up=1)
+    best, name = min(zip(times[2:], runs, strict=True))
     first = "optax" if "optax" in runs else name
-    cold = cold_race(default, runs[first], rounds=1)
-    cells = versus(warm, best)
-    row(
-        title,
-        cells[0],
-        duration(without_probe),
-        f"{cells[1]} ({name})",
-        cells[2],
-        duration(cold[0]),
-        f"{duration(cold[1])} ({first})",
-    )
+    cold = [duration(time) for time in cold_race(mine[0], runs[first], rounds=1)]
+    warm, best, ratio = versus(warm, best)
+    others = map(duration, times[:2])
+    row(title, warm, f"{best} ({name})", ratio, *others, cold[0], f"{cold[1]} ({first})")
 
 
 def minimizing(f):
-    return lambda x, probe: jn.minimize(f, x, escape_saddles=probe).params
+    def solve(x, tolerance, probe):
+        return jn.minimize(f, x, tolerance=tolerance, escape_saddles=probe).params
+
+    return solve
 
 
 def sizes():
@@ -142,8 +136,8 @@ def curve():
     def with_minpack(x, tolerance):
         return scipy.optimize.least_squares(values, x, jacobian, method="lm", ftol=tolerance).x
 
-    def ours(x, _):
-        return jn.least_squares(residuals, x).params
+    def ours(x, tolerance, probe):
+        return jn.least_squares(residuals, x, tolerance=tolerance).params
 
     x0, peers = jnp.array([1, 1, 2.5, 0.1]), {**compiled(FITTERS, residuals), "SciPy": with_minpack}
     compare("Curve fit", ours, peers, x0, with_minpack(x0, 1e-15))
@@ -151,7 +145,10 @@ def curve():
 
 def batch():
     starts = jnp.array(np.random.default_rng(0).uniform(-2, 2, (10_000, 2)))
-    ours = jax.jit(jax.vmap(minimizing(rosenbrock), (0, None)), static_argnums=1)
+
+    def ours(starts, tolerance, probe):
+        return jax.vmap(lambda x: minimizing(rosenbrock)(x, tolerance, probe))(starts)
+
     peers = compiled(QUICK, rosenbrock, lambda solve: jax.vmap(solve, (0, None)))
     compare("10,000 × Rosenbrock under vmap", ours, peers, starts, 1)
 
@@ -185,7 +182,8 @@ def annealing():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    table("Solvers", "Problem", "Warm", "Without probe", "Best peer", "speed-up", "Cold", "Peer")
+    columns = "Warm", "Best peer", "speed-up", "No probe", "Defaults", "Cold", "Peer"
+    table("Solvers", "Problem", *columns)
     for part in sizes, logistic, curve, batch, annealing:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

@@ -116,7 +116,9 @@ def levenberg_marquardt() -> Rule:
                 rate = ((step / length) ** 2 / _tree.nonzero(squares + damping)).sum()
                 return jnp.fmax(damping + (length / radius - 1) / rate, 0)
 
-            step = damped(jax.lax.fori_loop(0, 10, refine, jnp.zeros_like(radius)))
+            zero = jnp.zeros_like(radius)
+            refinements = 10 * (jnp.linalg.norm(damped(zero)) > radius)
+            step = damped(jax.lax.fori_loop(0, refinements, refine, zero))
             change = columns.values * step
             fall = -change @ (along + change / 2)
             return _Proposal(step @ columns.right / columns.lengths, jnp.linalg.norm(step), fall)
