@@ -1,6 +1,7 @@
 """Optimizer state in 16 bits a number, with rounding that is right on average."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -168,7 +169,11 @@ def compressed(optimizer: Link, key: Key = None) -> Rule:
         whole = jax.tree.map_with_path(
             lambda path, leaf: memories.get(name_of(path), leaf), state.rest, is_leaf=_tree.is_none
         )
-        exact, revised = _revisable(lambda: inner.update(updates, whole, params, **extra))
+        step = functools.partial(inner.update, updates, whole, params, **extra)
+        if not _tree.is_traced((updates, state)):  # tracing would compile its branches every time
+            updates, exact = step()
+            return updates, _stored(exact, state.pairs, state.singles, state.seed)
+        exact, revised = _revisable(step)
         new = _stored(exact, state.pairs, state.singles, state.seed)
         return revised(_memories(new)), new
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxopt_notes as jn
-from tests.helpers import outputs, random_tree, train
+from tests.helpers import compilations, outputs, random_tree, train
 
 SHAPES = [(40, 30), (30,), ()]
 
@@ -91,6 +91,16 @@ def test_the_average_and_the_rate_can_be_read_from_the_state():
     ends = [train(o, params, grads) for o in (optimizer, jn.compressed(optimizer))]
     chex.assert_trees_all_close(*(jn.evaluation_params(s, end) for end, s in ends), atol=5e-3)
     assert jn.current_learning_rate(ends[1][1]) == 0.25
+
+
+def test_eager_steps_with_a_fresh_loss_compile_only_at_first():
+    optimizer, x = jn.compressed(jn.sophia(0.5, weight_decay=0.0)), jnp.ones(3)
+    state = optimizer.init(x)
+    for _ in range(3):
+        with compilations() as compiled:
+            step, state = optimizer.update(2 * x, state, x, value_fn=lambda x: x @ x)
+    assert not compiled
+    np.testing.assert_allclose(step, -0.5)
 
 
 def test_mistakes_name_their_cause():
