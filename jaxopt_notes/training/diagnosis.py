@@ -13,6 +13,7 @@ from jaxopt_notes.training.scores import Score
 from jaxopt_notes.training.verdicts import Diagnosis, Reason
 
 _ASSUMED_TARGET = 0.1  # of the loss at the start
+_ASSUMED_SLACK = 2  # such a guess is rough, so a held-out loss may be this many times as high
 _MARGIN = 0.1  # a loss is above another only if by this share of it
 _LARGE_GAP = 0.5  # the same, where no target says that the gap matters
 _STANDARD_ERRORS = 3
@@ -30,6 +31,11 @@ class _Evidence(NamedTuple):
     target_is_assumed: bool
     converged: bool | None
     sharpness: float | None
+
+    def is_high(self, held_out: float | None) -> bool:
+        if held_out is None or self.target is None:
+            return held_out is not None
+        return held_out > self.target * (_ASSUMED_SLACK if self.target_is_assumed else 1)
 
 
 def diagnose(
@@ -50,7 +56,7 @@ def diagnose(
             noise; plain numbers are taken as exact.
         simpler: The training loss, or the run, of a simpler model that this one contains.
         target: The loss that would be good enough; anything above it is high. For a run, the
-            default is a tenth of the loss at its start.
+            default is a tenth of the loss at its start, and twice that for held-out data.
         converged: Whether the training loss has stopped falling. A run's curve tells.
         point: What ``classify`` says of the parameters, to name the kind of optimization issue.
 
@@ -113,7 +119,9 @@ def _number(name: str, loss: Any) -> Any:
 
 def _assumed_target(run: Run, simpler: Any) -> float | None:
     """A bad start can have a huge loss, which must not make a poor result look low."""
-    start = min(float(x.initial_loss) for x in (run, simpler) if isinstance(x, Run))
+    start = float(run.initial_loss)
+    if isinstance(simpler, Run):
+        start = min(start, 2 * float(simpler.initial_loss))
     if not 0 < start < math.inf:
         return None
     target = _ASSUMED_TARGET * start
@@ -186,23 +194,24 @@ def _reason(found: _Evidence, point: Point | None) -> Reason:
         return _why_high(found, point)
     if found.validation is None:
         return Reason.NO_VALIDATION
-    all_low = max(found.validation, found.test or -math.inf) <= found.target
-    return Reason.ALL_LOW if all_low else Reason.WITHIN_NOISE
+    some_high = found.is_high(found.validation) or found.is_high(found.test)
+    return Reason.WITHIN_NOISE if some_high else Reason.ALL_LOW
 
 
 def _gap(found: _Evidence, is_low: bool) -> Reason | None:
-    """The first held-out loss that is high, and clearly above the loss before it."""
+    """Of the held-out losses that are high and clearly above the one before, the larger jump."""
     if found.validation is None:
         return None
-    margin, target = _MARGIN if is_low else _LARGE_GAP, found.target
-    for reason, loss, before, noise in (
-        (Reason.VALIDATION_HIGH, found.validation, found.train, found.validation_noise),
-        (Reason.TEST_HIGH, found.test, found.validation, found.noise),
-    ):
-        is_high = loss is not None and (target is None or loss > target)
-        if loss is not None and is_high and _is_above(loss, before, margin, noise):
-            return reason
-    return None
+    margin = _MARGIN if is_low else _LARGE_GAP
+    jumps = [
+        (loss - before, reason)
+        for reason, loss, before, noise in (
+            (Reason.VALIDATION_HIGH, found.validation, found.train, found.validation_noise),
+            (Reason.TEST_HIGH, found.test, found.validation, found.noise),
+        )
+        if loss is not None and found.is_high(loss) and _is_above(loss, before, margin, noise)
+    ]
+    return max(jumps)[1] if jumps else None
 
 
 def _why_high(found: _Evidence, point: Point | None) -> Reason:

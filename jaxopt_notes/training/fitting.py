@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxopt_notes import _tree
 from jaxopt_notes._checks import Seed
 from jaxopt_notes._objective import Loss
 from jaxopt_notes._tree import Tree
@@ -108,7 +107,7 @@ def carried_out(
         raise TypeError(f"callback must be a function of the run, not {callback!r}")
     with plan.job.objective.layout.entered():
         beginning = plan.begin()
-        if not _tree.is_traced(beginning):
+        if beginning is not None:
             with opened(checkpoint, checkpoint_every, plan) as store, deferred_interrupt() as event:
                 return Training(plan, beginning, event, callback, store).run(progress)
     if plan.is_streamed or callback is not None or checkpoint is not None:

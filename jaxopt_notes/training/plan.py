@@ -52,12 +52,14 @@ class Plan(NamedTuple):
         room = MOST_PER_ROUND, len(self.columns)
         return advance(progress, self.job, np.int32(epochs), np.int32(steps), room)
 
-    def begin(self) -> Progress:
-        """The start, with the loop compiled. It is traced under ``jit``, ``vmap`` and ``grad``."""
+    def begin(self) -> Progress | None:
+        """The start, with the loop compiled; or ``None`` under ``jit``, ``vmap`` and ``grad``."""
+        if _tree.is_traced((self.job, self.params)):
+            return None
         progress = start(self.job, self.params)
-        if self.is_streamed or _tree.is_traced(progress):
-            return progress
-        return self.advance(progress, 0, 0)[0]  # the loss may hold tracers
+        if not (self.is_streamed or _tree.is_traced(progress)):
+            progress = self.advance(progress, 0, 0)[0]  # the loss may hold tracers
+        return None if _tree.is_traced(progress) else progress
 
     def run_traced(self) -> Run:
         """All epochs as one compiled loop."""

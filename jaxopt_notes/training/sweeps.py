@@ -1,20 +1,18 @@
 """Training for every combination of some settings and seeds."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from jaxopt_notes import _checks, _models, _tree
-from jaxopt_notes._compile import Skeleton, separate
+from jaxopt_notes import _checks
 from jaxopt_notes._objective import keywords_of
 from jaxopt_notes._results import HasStatus, Status, result
 from jaxopt_notes.training.cross_validation import CrossValidation
+from jaxopt_notes.training.replay import replayed
 from jaxopt_notes.training.rounds import progress_bar
 from jaxopt_notes.training.run import Run
 
@@ -114,7 +112,8 @@ def sweep(
         seeds: How many, or a list. ``train`` receives each as its argument ``seed``.
         jit: ``False`` passes plain Python values, for code that cannot be traced, and for
             streams, callbacks and checkpoints.
-        vectorize: Whether to train side by side under ``vmap``, which takes memory for all runs.
+        vectorize: Whether to train side by side under ``vmap``, which suits an accelerator
+            and takes memory for all runs. Otherwise small models share out the cores of a CPU.
         settings: The values of each argument of ``train``: a list, or a dict that names them.
 
     >>> def train(rate, seed):
@@ -128,13 +127,14 @@ def sweep(
     grid = list(itertools.product(*axes))
     seeding = _seed_arguments(train, seeds, np.int32 if jit else int)
     calls = [{name: x for name, _, x in point} | seed for point in grid for seed in seeding]
-    outcomes = _traced(train, calls, vectorize) if jit else (train(**call) for call in calls)
+    checked = functools.partial(_outcome_of, train)
+    outcomes = replayed(checked, calls, vectorize) if jit else (checked(**call) for call in calls)
 
     done: list[Outcome] = []
     with progress_bar(progress, total=len(calls), unit="run") as display:
         try:
             for outcome in outcomes:
-                if _checked(outcome).status is Status.INTERRUPTED:
+                if outcome.status is Status.INTERRUPTED:
                     break
                 done.append(outcome)
                 display.update()
@@ -172,54 +172,10 @@ def _seed_arguments(train: Any, seeds: Any, kind: type) -> list[dict[str, Any]]:
     return [{}]
 
 
-def _checked(outcome: Any) -> Outcome:
+def _outcome_of(train: Any, /, **arguments: Any) -> Outcome:
+    outcome = train(**arguments)
     if not isinstance(outcome, Outcome):
         raise TypeError(
             f"the function must return the result of fit or cross_validate, not {type(outcome)}"
         )
     return outcome
-
-
-def _traced(train: Any, calls: list[dict[str, Any]], vectorize: bool) -> Iterator[Outcome]:
-    """The outcome of each call. Calls that differ only in their numbers share a recording."""
-    parts = [separate(call) for call in calls]
-    kinds = [(skeleton, *map(jax.typeof, numbers)) for numbers, skeleton in parts]
-    running: dict[Any, Iterator[Outcome]] = {}
-    for kind in kinds:
-        if kind not in running:
-            alike = [part[0] for part, other in zip(parts, kinds, strict=True) if other == kind]
-            running[kind] = _replayed(train, kind[0], alike, vectorize)
-        yield next(running[kind])
-
-
-def _replayed(
-    train: Any, skeleton: Skeleton, inputs: list[list[Any]], vectorize: bool
-) -> Iterator[Outcome]:
-    """Record ``train`` once, and play it back for each list of numbers.
-
-    Under ``jax.jit``, the data that it closes over would be compiled into the program, and a later
-    sweep would either compile again or miss that the data has changed.
-    """
-    rest = None
-
-    def arrays(*numbers: Any) -> Any:
-        nonlocal rest
-        outcome = _models.untied(_checked(train(**skeleton.fill(numbers))))
-        traced = _tree.each(lambda x: x if _tree.is_traced(x) else None, outcome)
-        rest = _tree.without(outcome, traced)
-        return traced
-
-    try:
-        program, shapes = jax.make_jaxpr(arrays, return_shape=True)(*inputs[0])
-    except TypeError as error:
-        error.add_note("sweep traces floats and the seed; jit=False passes Python values instead")
-        raise
-    play = jaxpr_as_fun(program)
-    outputs: Iterable[Any] = itertools.starmap(play, inputs)
-    if vectorize and inputs[0]:
-        stacked = jax.vmap(play)(*map(jnp.array, zip(*inputs, strict=True)))
-        outputs = zip(*map(jnp.unstack, stacked), strict=True)
-    for leaves in outputs:
-        yield _models.tied(
-            _tree.merge(jax.tree.unflatten(jax.tree.structure(shapes), leaves), rest)
-        )

@@ -163,7 +163,7 @@ class Diagnosis:
         name += " issue" * (self.verdict == Verdict.OPTIMIZATION)
         trend = "" if self.converged is None else "converged" if self.converged else "not converged"
         noise = "taken as exact; evaluate() gives its noise"
-        assumed = "assumed: a tenth of the loss at the start; pass target="
+        assumed = "assumed from the loss at the start, doubled for held-out data; pass target="
         numbers = [
             ("training loss", self.train, trend),
             ("simpler model", self.simpler, ""),

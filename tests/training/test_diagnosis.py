@@ -24,6 +24,7 @@ def noisy(value, error):
         ({"train": 1, "validation": 9, "target": 2}, None, Verdict.OVERFITTING, "more data"),
         ({"train": 1, "validation": 9}, None, Verdict.OVERFITTING, "more data"),
         ({"train": 1, "validation": 1, "test": 9, "target": 2}, None, Verdict.MISMATCH, "distrib"),
+        ({"train": 1, "validation": 3, "test": 9, "target": 2}, None, Verdict.MISMATCH, "distrib"),
         ({"train": 0.1, "validation": 1, "test": 1.5, "target": 2}, None, Verdict.HEALTHY, "use"),
         ({"train": 1, "validation": 1, "simpler": 0, "target": 2}, None, Verdict.HEALTHY, "use"),
         ({"train": 9, "validation": 9}, None, Verdict.UNDETERMINED, "target="),

@@ -131,6 +131,11 @@ def test_a_second_sweep_compiles_nothing_and_sees_new_data():
     np.testing.assert_allclose(second.validation_loss, 4 * first.validation_loss, rtol=1e-5)
 
 
+def test_every_run_of_a_sweep_keeps_the_callers_precision(float64):
+    found = jn.sweep(lambda rate: jn.fit(abs, 1.0, jn.sgd(rate), epochs=1), rate=[1e-12, 2e-12])
+    assert [float(runs[0].params) for runs in found.runs] == [1 - 1e-12, 1 - 2e-12]
+
+
 def test_a_sweep_over_sizes_and_named_optimizers_returns_usable_models():
     def square(model):
         return model(jnp.ones(1)) ** 2
