@@ -34,10 +34,14 @@ def split(
     fractions = [_checks.Range(0, 1, "()")("held_out", x) for x in np.atleast_1d(held_out).tolist()]
     if sum(fractions) >= 1:
         raise ValueError(f"held_out must leave rows to train on, but adds up to {sum(fractions):g}")
-    data = _data.with_arrays(data)
+    data = jax.tree.map(_indexable, data, is_leaf=_data.is_number_list)
     rows = _data.common_rows(data)
     part = dealt(rows, [1 - sum(fractions), *fractions], stratify, groups, seed)
     return tuple(rows_of(data, part == index) for index in range(1 + len(fractions)))
+
+
+def _indexable(leaf: Any) -> Any:
+    return leaf if hasattr(leaf, "iloc") else _data.with_arrays(leaf)
 
 
 def rows_of(data: Tree, mask: np.ndarray) -> Tree:

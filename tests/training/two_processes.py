@@ -5,22 +5,19 @@ import sys
 from pathlib import Path
 
 import jax
+from jax.experimental.multihost_utils import process_allgather
 
-port, index, directory = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)
-address = f"127.0.0.1:{port}"
-jax.distributed.initialize(
-    address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
+from tests.training import sharded
 
 
-def main():
-    from jax.experimental.multihost_utils import process_allgather
-
-    from tests.training import sharded
-
+def main(port, index, directory):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
     mesh = jax.make_mesh((4,), ("data",))
     params = sharded.split_over(mesh, "data")
     first = sharded.train(params, 2, mesh=mesh, checkpoint=directory / "run")
@@ -40,4 +37,5 @@ def main():
     (directory / f"{index}.pickle").write_bytes(pickle.dumps(found))
 
 
-main()
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
