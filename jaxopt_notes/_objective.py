@@ -170,4 +170,4 @@ class Objective:
 
 def placed(batches: Batches, layout: Layout) -> Batches:
     """``batches`` on the device, so that no later call has to send them again."""
-    return jax.tree.map(jnp.asarray, batches) if layout.mesh is None else layout.put(batches)
+    return jax.device_put(batches) if layout.mesh is None else layout.put(batches)

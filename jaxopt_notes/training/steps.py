@@ -167,10 +167,11 @@ def step(
     finite = progress.finite & jnp.isfinite(value)
     sampled = progress.batches % _STEPS_PER_SAMPLE == 0
     weight = batches.rows_at(index) / (batches.rows if whole else 1)
+    fallback = _fallback(job, progress, finite, sampled)
     progress = progress._replace(
-        model=Snapshot(apply_updates(params, _after(grads, updates)), new_state),
+        model=Snapshot(apply_updates(params, _after((grads, fallback.params), updates)), new_state),
         optimizer=optimizer,
-        fallback=_fallback(job, progress, finite, sampled),
+        fallback=fallback,
         initial_loss=jnp.where(progress.steps == 0, value, progress.initial_loss),
         losses=progress.losses + weight.astype(float) * jnp.stack([value, 1]),
         norms=jax.lax.cond(
@@ -200,10 +201,10 @@ def _fallback(job: Job, progress: Progress, finite: jax.Array, sampled: jax.Arra
     return jax.lax.fori_loop(0, sampled.astype(int), renew, earlier)  # a cond would copy as well
 
 
-def _after(grads: Tree, updates: Tree) -> Tree:
-    """``updates``, made to depend on every gradient through a condition that never holds.
+def _after(earlier: Tree, updates: Tree) -> Tree:
+    """``updates``, made to depend on every ``earlier`` array through a condition that never holds.
 
-    Otherwise XLA may update a weight that the backward pass has yet to read, and so copies it.
+    Otherwise XLA may update a weight that something else has yet to read, and so copies it.
     """
-    sample = sum(abs(g.ravel()[:1]).sum() for g in jax.tree.leaves(grads))
+    sample = sum(abs(x.ravel()[:1]).sum() for x in jax.tree.leaves(earlier))
     return each(lambda u: jnp.where(sample < 0, jnp.nan, u), updates)
