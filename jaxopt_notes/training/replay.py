@@ -52,7 +52,7 @@ def _of_one_kind(
 
     try:
         program, shapes = jax.make_jaxpr(varying, return_shape=True)(*inputs[0])
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         error.add_note("sweep traces floats and the seed; jit=False passes Python values instead")
         raise
     play_all = _vectorized if vectorize and inputs[0] else _in_turn
