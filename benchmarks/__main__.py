@@ -5,7 +5,12 @@ import sys
 
 SUITES = (
     "optimizers",
+    "wrappers",
+    "convergence",
     "fit",
+    "selection",
+    "scaling",
+    "diagnosis",
     "losses",
     "curvature",
     "solvers",

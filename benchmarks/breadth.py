@@ -41,12 +41,17 @@ def calls():
 
 
 def closures():
-    table("Peak memory with a fresh closure for each call", "Calls", "Memory")
+    table("Peak memory with a fresh closure for each call", "Function", "Calls", "Memory")
     x = jnp.ones(8)
-    for count in range(1, 1001):
-        jn.hessian(lambda x, count=count: count * jnp.sum(x**4), x) @ x
-        if count % 250 == 0:
-            row(count, megabytes(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    for name, calls, call in (
+        ("hessian @", 1000, lambda f: jn.hessian(f, x) @ x),
+        ("minimize", 160, lambda f: jn.minimize(f, x)),
+    ):
+        for count in range(1, calls + 1):
+            call(lambda x, count=count: count * jnp.sum(jnp.cosh(x)))
+            if count % (calls // 4) == 0:
+                peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                row(name, count, megabytes(peak))
 
 
 def importing():

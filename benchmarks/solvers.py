@@ -24,7 +24,7 @@ with warnings.catch_warnings(action="ignore"):
     import jaxopt
 
 ACCURACY = 1e-6
-TOLERANCES = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10, 1e-12
+TOLERANCES = 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10, 1e-12
 
 
 def rosenbrock(x):
@@ -90,7 +90,7 @@ def compare(title, ours, peers, x0, solution):
     runs = {name: run for name, solve in peers.items() if (run := loosest(solve))}
     mine = [loosest(jax.jit(functools.partial(ours, probe=probe))) for probe in (True, False)]
     mine.append(functools.partial(ours, x0, None, True))
-    warm, *times = race(*mine, *runs.values(), rounds=3, warm_up=1)
+    warm, *times = race(*mine, *runs.values(), rounds=3)
     best, name = min(zip(times[2:], runs, strict=True))
     first = "optax" if "optax" in runs else name
     cold = [duration(time) for time in cold_race(mine[0], runs[first], rounds=1)]

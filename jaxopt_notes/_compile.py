@@ -12,8 +12,9 @@ from jaxopt_notes._tree import Tree, is_array
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Old programs are dropped, so that calls with ever new closures do not fill the memory.
-_PROGRAMS_KEPT = 128
+# Old programs are dropped, so that ever new closures or shapes do not fill the memory. On a CPU a
+# solver holds some 600 memory maps, and Linux allows a process 65,530.
+_PROGRAMS_KEPT = 32
 
 
 class Skeleton(NamedTuple):
@@ -42,7 +43,7 @@ def compiled(fn: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R
     """
 
     @functools.lru_cache(_PROGRAMS_KEPT)
-    def program(skeleton: Skeleton) -> Callable[..., R]:
+    def program(skeleton: Skeleton, _shapes: tuple[Any, ...]) -> Callable[..., R]:
         def run(donated: tuple[Any, ...], numbers: list[Any]) -> R:
             args, kwargs = skeleton.fill(numbers)
             return fn(*donated, *args, **kwargs)
@@ -53,7 +54,8 @@ def compiled(fn: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         numbers, skeleton = separate((args[donate_first:], kwargs))
-        return program(skeleton)(args[:donate_first], numbers)
+        shapes = tuple(getattr(x, "shape", ()) for x in numbers)
+        return program(skeleton, shapes)(args[:donate_first], numbers)
 
     return call
 

@@ -13,7 +13,11 @@ T = TypeVar("T")
 
 
 class Status(enum.IntEnum):
-    """Why a computation stopped."""
+    """Why a computation stopped.
+
+    >>> jn.conjugate_gradient([[1, 0], [0, -1]], [0, 1]).status
+    <Status.NEGATIVE_CURVATURE: 5>
+    """
 
     SUCCESS = 0
     """It did what was asked."""

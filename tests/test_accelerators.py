@@ -31,3 +31,30 @@ def test_training_lowers_in_the_users_precision():
         return jn.fit(loss, x, jn.adamw(0.1), DATA, 3, 3, validation=DATA, patience=1).params
 
     assert any("HIGHEST" not in line for line in lowered_products(train, jnp.ones(8)))
+
+
+METHODS = {
+    "packed": jn.packed(jn.adam(0.1)),
+    "compressed": jn.compressed(jn.amsgrad(0.1)),
+    "soap": jn.soap(),
+    "muon": jn.muon(0.1, adaptive=True),
+    "sophia": jn.sophia(0.1),
+    "schedule_free": jn.schedule_free_adamw(warmup_steps=5),
+    "svrg": jn.svrg(0.1),
+}
+
+
+def quartic(params):
+    return jnp.sum((params["w"] + params["b"] + params["c"]) ** 4)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_an_optimizer_step_lowers(name):
+    def step(params, state):
+        grads = jax.grad(quartic)(params)
+        return METHODS[name].update(grads, state, params, value_fn=quartic, full_value_fn=quartic)
+
+    params = {"w": jnp.ones((2, 5)), "b": jnp.ones(5), "c": jnp.ones(5)}
+    products = lowered_products(lambda p: jax.tree.leaves(step(p, METHODS[name].init(p))), params)
+    assert bool(products) == (name in ("soap", "muon"))
+    assert all("HIGHEST" in line for line in products)

@@ -33,5 +33,13 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        if "flax" in block:
+            pytest.importorskip("flax")
         exec(block, names)
     assert names["jn"] is jn
+
+
+def test_every_public_name_has_an_example():
+    modules = jn, jn.losses, jn.regularizers, jn.like_torch, jn.plots
+    named = {name: getattr(module, name) for module in modules for name in module.__all__}
+    assert [k for k, x in named.items() if x not in modules and ">>>" not in x.__doc__] == []

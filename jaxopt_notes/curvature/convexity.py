@@ -20,7 +20,12 @@ _PRODUCTS_PER_SAMPLE = 64
 
 @result
 class Convexity:
-    """The outcome of ``check_convexity``."""
+    """The outcome of ``check_convexity``.
+
+    >>> found = jn.check_convexity(jnp.sin, -3.0, 3.0)
+    >>> print(found.refuted, 0 < found.witness < 3)
+    True True
+    """
 
     refuted: jax.Array
     """Whether a point was found where convexity fails. If not, nothing is proven."""

@@ -11,7 +11,11 @@ from jaxopt_notes._tree import Tree
 
 
 class Kind(enum.IntEnum):
-    """What a point is."""
+    """What a point is.
+
+    >>> [jn.classify(jnp.cos, x).kind.name for x in (0.0, 1.0, jnp.pi)]
+    ['MAXIMUM', 'NOT_STATIONARY', 'MINIMUM']
+    """
 
     MINIMUM = 0
     """Stationary, and all eigenvalues of the Hessian are positive."""
@@ -45,7 +49,12 @@ _NEXT_STEPS = {
 
 @result
 class Point:
-    """The outcome of ``classify``."""
+    """The outcome of ``classify``.
+
+    >>> point = jn.classify(jnp.cos, 0.0)
+    >>> print(point.smallest, point.gradient_norm, point.index)
+    -1.0 0.0 1
+    """
 
     code: jax.Array
     value: jax.Array

@@ -40,6 +40,9 @@ class Curvature:
 
     Made by ``hessian`` and ``gauss_newton``. Trees that it returns have ``None`` for the leaves
     that are not analysed.
+
+    >>> print(jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]) @ [1, 1])
+    [ 2. -6.]
     """
 
     problem: Problem

@@ -22,7 +22,12 @@ _FARTHEST = 1e3  # times max(1, ‖x0‖): a climb that gets this far has left t
 
 @result
 class Search(HasStatus):
-    """The outcome of ``find_critical_point``."""
+    """The outcome of ``find_critical_point``.
+
+    >>> found = jn.find_critical_point(jnp.cos, 0.5, index=1)
+    >>> print(found.success, found.point.kind.name, abs(found.params) < 1e-3)
+    True MAXIMUM True
+    """
 
     code: jax.Array
     params: Tree

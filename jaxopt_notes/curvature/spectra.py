@@ -24,7 +24,12 @@ def _listed(values: jax.Array, digits: int) -> str:
 
 @result
 class Eigenpairs:
-    """Extreme eigenvalues and their eigenvectors, the most extreme first."""
+    """Extreme eigenvalues and their eigenvectors, the most extreme first.
+
+    >>> pairs = jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]).eigenpairs(1, "smallest")
+    >>> print(pairs.values, abs(pairs.vector(0)), pairs.converged)
+    [-6.] [0. 1.] True
+    """
 
     converged: jax.Array
     """Whether every residual meets the tolerance and no more extreme eigenvalue was missed."""
@@ -54,7 +59,12 @@ class Eigenpairs:
 
 @result
 class Density:
-    """The distribution of the eigenvalues, as weighted points."""
+    """The distribution of the eigenvalues, as weighted points.
+
+    >>> density = jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]).density()
+    >>> print(density.nodes.ravel(), density.weights.ravel())
+    [-6.  2.] [0.5 0.5]
+    """
 
     products: jax.Array
     nodes: jax.Array
@@ -81,7 +91,12 @@ class Density:
 
 @result
 class Estimate:
-    """A number, or a tree of numbers, with standard errors. They are 0 where it is exact."""
+    """A number, or a tree of numbers, with standard errors. They are 0 where it is exact.
+
+    >>> trace = jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]).trace()
+    >>> print(trace.value, trace.standard_error)
+    -4.0 0.0
+    """
 
     products: jax.Array
     value: Tree

@@ -13,7 +13,12 @@ from jaxopt_notes.curvature.problem import Problem, analysis
 
 @result
 class Taylor:
-    """f(x) + gᵀd + ½·dᵀHd, with d the way from x to the point that it is called with."""
+    """f(x) + gᵀd + ½·dᵀHd, with d the way from x to the point that it is called with.
+
+    >>> model = jn.taylor(jnp.exp, 0.0)
+    >>> print(model.value, model.gradient, model(1.0))
+    1.0 1.0 2.5
+    """
 
     value: jax.Array
     gradient: Tree

@@ -13,7 +13,7 @@ from jaxopt_notes._tree import Tree
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.loop import RUNNING
-from jaxopt_notes.solvers.methods import or_default
+from jaxopt_notes.solvers.methods import LBFGS
 from jaxopt_notes.solvers.minimize import MAX_STEPS, check_proximal, options
 from jaxopt_notes.solvers.regions import Function, Proximal
 from jaxopt_notes.solvers.result import Multipliers, Result
@@ -99,7 +99,9 @@ def _admm(
     def linear(x: jax.Array) -> jax.Array:
         return split.coordinates.flat(image(x))
 
-    end = detached(lambda: _iterate(task, linear, region, or_default(method), chosen))
+    end = detached(
+        lambda: _iterate(task, linear, region, LBFGS if method is None else method, chosen)
+    )
 
     def conditions(point: jax.Array, rho: jax.Array) -> jax.Array:
         x, y = point[:size], point[size:]

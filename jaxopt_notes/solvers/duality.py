@@ -13,7 +13,7 @@ from jaxopt_notes._results import Status
 from jaxopt_notes._tree import Tree
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
-from jaxopt_notes.solvers.methods import or_default
+from jaxopt_notes.solvers.methods import LBFGS
 from jaxopt_notes.solvers.minimize import MAX_STEPS, minimize, options, run
 from jaxopt_notes.solvers.result import Multipliers, Result
 from jaxopt_notes.solvers.surface import Surface
@@ -102,7 +102,7 @@ def dual_ascent(
     if not given:
         raise ValueError("dual_ascent needs equalities or inequalities")
     chosen = options(task, max_steps, tolerance, False, False)
-    return task.whole(_dual_ascent(task, given, or_default(method), chosen))
+    return task.whole(_dual_ascent(task, given, LBFGS if method is None else method, chosen))
 
 
 @precise

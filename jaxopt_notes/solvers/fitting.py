@@ -15,7 +15,7 @@ from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.line_search import strong_wolfe
-from jaxopt_notes.solvers.methods import or_default
+from jaxopt_notes.solvers.methods import LBFGS
 from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
@@ -107,7 +107,7 @@ def maximum_likelihood(
     """
     task = Task.of(log_likelihood, x0, args)
     chosen = options(task, max_steps, None, True, False)
-    return task.whole(_maximum_likelihood(task, or_default(method), chosen))
+    return task.whole(_maximum_likelihood(task, LBFGS if method is None else method, chosen))
 
 
 @precise

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxopt_notes import _tree
 from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._results import Status
-from jaxopt_notes.solvers.inspection import inspect
+from jaxopt_notes.solvers.inspection import Inspection, inspect
 from jaxopt_notes.solvers.line_search import halve_until
 from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface, choose
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in
@@ -109,7 +109,7 @@ def solve(
         lingering = gain >= state.inspected_gain / 2
         stuck = lingering & ~(here.value < state.inspected_value - here.noise)
         stationary = found.reliable & _is_stationary(
-            here, step, gain, start.value - here.value, extent, tolerance, lingering, stuck
+            here, found, start.value - here.value, extent, tolerance, lingering, stuck
         )
         solved = stationary & ~found.curves_down
 
@@ -188,28 +188,31 @@ def _step(
 
 def _is_stationary(
     here: Sample,
-    step: jax.Array,
-    gain: jax.Array,
+    found: Inspection,
     fallen: jax.Array,
     extent: jax.Array,
     tolerance: Any,
     lingering: jax.Array,
     stuck: jax.Array,
 ) -> jax.Array:
-    """Whether the Newton ``step``, which would lower f by ``gain``, is too small to matter.
+    """Whether the Newton step, and the gain that it promises, are too small to matter.
 
     ``lingering`` means that the gain has not halved since the last inspection, and ``stuck`` that
-    the value has not fallen either. No clause changes if f is multiplied by a constant, and none
-    becomes easier if one is added.
+    the value has not fallen either. No clause changes if f is multiplied by a constant, and a
+    large one that is added cannot excuse a long step.
     """
-    eps = float(jnp.finfo(step.dtype).eps)
+    step, gain, eps = found.newton_step, found.gain, float(jnp.finfo(here.x.dtype).eps)
     length, size = abs(step).max(), abs(here.x).max()
     extent = jnp.maximum(extent, size)
     each_small = (abs(step) <= tolerance * abs(here.x) + eps * extent).all()
+    # In a curved valley, short steps go on lowering f. They may only if it is heading for zero.
+    each_small &= (gain <= tolerance * abs(here.value)) | (gain >= abs(here.value) / 4)
     small = length <= tolerance * size
     invisible = gain <= jnp.minimum(here.noise, 80 * eps * fallen)
     # Toward a minimum like that of x⁴, the curvature drowns in rounding before the step is small.
-    degenerate = (length <= eps ** (1 / 3) * extent) & (gain <= eps**1.5 * fallen)
+    # So does that of a narrow valley, which is why the value must have vanished too.
+    vanished = jnp.maximum(gain, abs(here.value)) <= eps**1.5 * fallen
+    degenerate = vanished & (length <= eps ** (1 / 3) * extent)
     return each_small | (small & (invisible | stuck)) | (lingering & (invisible | degenerate))
 
 

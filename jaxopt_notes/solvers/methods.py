@@ -113,9 +113,5 @@ def nonlinear_cg(formula: str = "hager_zhang", linesearch: Link | None = None) -
     return _method(directions.conjugate_direction(formula), linesearch, default)
 
 
-_LBFGS = lbfgs()
-
-
-def or_default(method: Link | None, default: Link = _LBFGS) -> Link:
-    """Defaults are built once, since building one takes as long as solving a small problem."""
-    return default if method is None else method
+LBFGS = lbfgs()
+"""The usual default. Building a method takes as long as solving a small problem."""

@@ -17,7 +17,7 @@ from jaxopt_notes.solvers import augmented, loop
 from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
-from jaxopt_notes.solvers.methods import newton, or_default
+from jaxopt_notes.solvers.methods import LBFGS, bfgs, newton
 from jaxopt_notes.solvers.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
@@ -25,7 +25,8 @@ from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms.value import Link, rule_of
 
 MAX_STEPS = 5000
-_NEWTON, _PROXIMAL = newton(), proximal_gradient()
+_BFGS, _NEWTON, _PROXIMAL = bfgs(), newton(), proximal_gradient()
+_BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
 
 
 def options(
@@ -65,9 +66,9 @@ def minimize(
     respect to ``args``, the bounds and the penalty's strength.
 
     Args:
-        method: Any method or first-order optimizer. The default is ``lbfgs()``; ``newton()`` for
-            up to 64 parameters with equalities or inequalities; ``proximal_gradient()``, and no
-            other, for a penalty or a projection.
+        method: Any method or first-order optimizer. The default is ``lbfgs()``; ``bfgs()`` for up
+            to 10 free parameters; ``newton()`` for up to 64 with equalities or inequalities; and
+            ``proximal_gradient()``, and no other, for a penalty or a projection.
         bounds: ``(lower, upper)``, each a number or a tree like the parameters, with infinity or
             ``None`` for no bound. No function is evaluated outside them.
         equalities: A function h(params, *args) whose values must be 0, or a list of such.
@@ -94,11 +95,16 @@ def minimize(
     if penalty is not None or projection is not None:
         _check_combination(task, given, method, penalty)
         method = _PROXIMAL
-    small = given and task.size <= DENSE_UP_TO
-    method = or_default(method, _NEWTON) if small else or_default(method)
+    method = _default(task, given) if method is None else method
     if given:
         return task.whole(_constrained(task, given, method, chosen))
     return task.whole(_minimize(task, method, chosen, penalty, projection))
+
+
+def _default(task: Task, given: Given) -> Link:
+    if given and task.size <= DENSE_UP_TO:
+        return _NEWTON
+    return _BFGS if task.bounds is None and task.size <= _BFGS_UP_TO else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:

@@ -10,7 +10,11 @@ from jaxopt_notes._results import member, result
 
 
 class Verdict(enum.IntEnum):
-    """Why a loss is too high."""
+    """Why a loss is too high.
+
+    >>> jn.diagnose(0.02, validation=0.9, target=0.2).verdict.name
+    'OVERFITTING'
+    """
 
     HEALTHY = 0
     """It is not."""
@@ -27,7 +31,11 @@ class Verdict(enum.IntEnum):
 
 
 class Reason(enum.IntEnum):
-    """The finding behind a verdict. Its tens digit is the ``Verdict``."""
+    """The finding behind a verdict. Its tens digit is the ``Verdict``.
+
+    >>> jn.diagnose(0.9, simpler=0.3).reason.name
+    'WORSE_THAN_SIMPLER'
+    """
 
     ALL_LOW = 0
     WORSE_THAN_SIMPLER = 10

@@ -46,7 +46,7 @@ def test_escape_wakes_every_hidden_unit_of_a_network_at_zero():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    ("index", "kind"), enumerate([jn.Kind.MINIMUM, jn.Kind.SADDLE, jn.Kind.MAXIMUM])
+    ("index", "kind"), [(0, jn.Kind.MINIMUM), (1, jn.Kind.SADDLE), (2, jn.Kind.MAXIMUM)]
 )
 def test_all_critical_points_of_himmelblau_are_found_by_index(index, kind, dtype):
     others = [point for points in HIMMELBLAU.values() for point in points]

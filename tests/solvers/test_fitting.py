@@ -46,7 +46,7 @@ def test_a_hard_fit_and_one_with_open_parameters(float64):
 
 def test_a_fit_is_differentiable_in_its_data():
     slope = jax.grad(lambda b: jn.least_squares(lambda x: A.copy() @ x - b, np.zeros(3)).params[0])(
-        B
+        B.copy()
     )
     np.testing.assert_allclose(slope, np.linalg.pinv(A)[0], atol=1e-5)
 

@@ -24,6 +24,15 @@ def test_hard_published_problems(residuals, dtype):
     assert not found.success or at_a_minimum(found.value, residuals, dtype)
 
 
+@pytest.mark.parametrize(
+    ("residuals", "method"),
+    [(problems.meyer, jn.steepest_descent()), (problems.watson, jn.newton())],
+)
+def test_creeping_along_a_valley_that_float32_cannot_resolve_is_no_success(residuals, method):
+    found = jn.minimize(sum_of_squares, PROBLEMS[residuals][0], method, residuals)
+    assert not found.success or at_a_minimum(found.value, residuals, np.float32)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_unscaled_logistic_regression(dtype):
     x, y = load_breast_cancer(return_X_y=True)
@@ -87,7 +96,7 @@ def test_jit_vmap_the_path_and_no_second_compilation():
     assert batch.success.all()
     np.testing.assert_allclose(batch.params[:, 0], [0, 1, 4], atol=1e-6)
 
-    jn.minimize(shifted, np.zeros(2), args=(1.0,), record_path=True, max_steps=50)
+    jn.minimize(shifted, np.zeros(2), jn.lbfgs(), (1.0,), record_path=True, max_steps=50)
     with compilations() as compiled:
         found = jn.minimize(shifted, np.ones(2), jn.lbfgs(), (2.0,), record_path=True, max_steps=50)
     assert not compiled

@@ -16,7 +16,7 @@ TRAIN, VALIDATION = (IMAGES[:640], LABELS[:640]), (IMAGES[640:768], LABELS[640:7
 
 @pytest.fixture
 def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    return pytest.importorskip("flax.nnx")
 
 
 def test_an_nnx_cnn_trains_and_is_evaluated_without_dropout(nnx):

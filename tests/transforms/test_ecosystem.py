@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
 
 import jaxopt_notes as jn
 from tests.helpers import hard_gradients, outputs, trajectory
@@ -48,6 +47,7 @@ def test_extra_arguments_reach_optax_links():
 
 
 def test_state_passes_through_flax_serialization():
+    serialization = pytest.importorskip("flax.serialization")
     optimizer = jn.chain(jn.add_noise(0.1, 0.5), jn.switch(jn.adam(0.1), jn.swats(), at=2))
     _, state = outputs(optimizer, jnp.ones((3, 2)))
     restored = serialization.from_bytes(optimizer.init(jnp.ones(2)), serialization.to_bytes(state))
@@ -55,6 +55,8 @@ def test_state_passes_through_flax_serialization():
 
 
 def test_flax_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx")
+
     @nnx.jit
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(X) - 1) ** 2))(model))
