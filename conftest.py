@@ -1,6 +1,7 @@
 """Settings shared by the tests and by the examples in docstrings."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ import jaxopt_notes as jn
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
+if jax.__version_info__ < (0, 11):  # halves it again; later versions have no such flag
+    os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 matplotlib.use("Agg")
 
 settings.register_profile(

@@ -81,7 +81,7 @@ def solve(
         excused = ~lost | (state.stiffness > 1 / eps)
         extent = jnp.maximum(state.extent, abs(x).max() * excused)
         shortfall = constraints.shortfall(x, updated)
-        allowed = constraints.allowance(x, final**1.5, extent)
+        allowed = constraints.allowance(x, jnp.minimum(final**1.5, 1e-6), extent)
         feasible = (shortfall <= allowed).all()
 
         now, before = (
@@ -116,7 +116,10 @@ def solve(
         y, evaluations = jnp.where(searching, state.y, updated), inner.evaluations
         if x.size + y.size <= _KKT_UP_TO:
             wanted = ~lost & ~searching & ((code == RUNNING) | (code == Status.SUCCESS))
-            x, y, tries, error = _newton_steps(constraints, x, y, weights, scales, wanted)
+            *polished, tries, error = _newton_steps(constraints, x, y, weights, scales, wanted)
+            # A solution must not trade feasibility for stationarity.
+            harmless = (code == RUNNING) | (constraints.shortfall(*polished) <= allowed).all()
+            x, y = choose(harmless, polished, [x, y])
             evaluations, now = evaluations + tries, jnp.minimum(now, error)
 
         after = state._replace(

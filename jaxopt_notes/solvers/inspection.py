@@ -12,7 +12,7 @@ from jaxopt_notes.linalg.dense import Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.regions import NewtonSystem
-from jaxopt_notes.solvers.surface import Sample, Surface
+from jaxopt_notes.solvers.surface import Surface
 
 DENSE_UP_TO = 64
 _NEWTON_PRODUCTS = 500
@@ -28,10 +28,10 @@ class Inspection(NamedTuple):
     gain: jax.Array | float = 0.0  # how much the step would lower the objective
 
 
-def inspect(surface: Surface, here: Sample, probe: bool, interior: jax.Array) -> Inspection:
+def inspect(surface: Surface, x: jax.Array, probe: bool, interior: jax.Array) -> Inspection:
     """With ``probe``, also look for negative curvature; with ``interior``, only off the bounds."""
-    system, eps = surface.newton_system(here.x, interior)
-    found = (_by_products if here.x.size > DENSE_UP_TO else _by_matrix)(system, eps, probe)
+    system, eps = surface.newton_system(x, interior)
+    found = (_by_products if x.size > DENSE_UP_TO else _by_matrix)(system, eps, probe)
     return found._replace(
         newton_step=system.offset + system.lift(found.newton_step),
         way_down=system.lift(found.way_down),
@@ -69,7 +69,8 @@ def _by_products(system: NewtonSystem, eps: float, probe: bool) -> Inspection:
     reliable = _tree.norm(found.residual[0]) <= 0.1 * _tree.norm(gradient)
     step = jnp.where(found.x[0].any(), found.x[0], -gradient)
     way_down = found.direction[found.curvature.argmin()]
-    reliable &= found.code[0] != Status.NON_FINITE
+    finite = (found.code != Status.NON_FINITE).all()
+    step, reliable = jnp.where(finite, step, jnp.nan), reliable & finite
     return Inspection(
         step, reliable, probe & negative.any(), way_down, found.steps.sum(dtype=jnp.int32)
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxopt_notes import _tree
 from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._results import Status
+from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.inspection import Inspection, inspect
 from jaxopt_notes.solvers.line_search import halve_until
 from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface, choose
@@ -103,10 +104,16 @@ def solve(
             advance,
             (state, jnp.int32(0), jnp.array(False)),
         )
+        here, size = state.here, jnp.maximum(abs(state.here.x).max(), extent)
+        # The Hessian of abs(z)² is NaN at 0 alone, so after a NaN it is taken a rounding away.
+        beside = surface.region.inset(
+            here.x + eps * (8 * here.x + size / 2 * irregular(x0)), 0 * size
+        )
+        point = jnp.where(jnp.isnan(state.inspected_gain), beside, here.x)
         # At a bound, a way down may be blocked. Its opposite is tried next, and then the interior.
-        here, found = state.here, inspect(surface, state.here, probe, state.fruitless >= 2)
+        found = inspect(surface, point, probe, state.fruitless >= 2)
         step, gain = found.newton_step, jnp.asarray(found.gain)
-        lingering = gain >= state.inspected_gain / 2
+        lingering = ~(gain < state.inspected_gain / 2)
         stuck = lingering & ~(here.value < state.inspected_value - here.noise)
         stationary = found.reliable & _is_stationary(
             here, found, start.value - here.value, extent, tolerance, lingering, stuck
@@ -114,7 +121,6 @@ def solve(
         solved = stationary & ~found.curves_down
 
         # The method gets help only where it is close, or has come to a halt by itself.
-        size = jnp.maximum(abs(here.x).max(), extent)
         leave = found.curves_down & (stationary | (slow & (state.fruitless % 2 == 0)))
         way_down = found.way_down * (jnp.maximum(size, 1) / abs(found.way_down).max())
         reverse = (way_down @ here.gradient > 0) ^ (state.fruitless == 1)
@@ -137,7 +143,7 @@ def solve(
             code=code.astype(jnp.int32),
             steps=state.steps - 1 + moved,
             inspected_value=here.value,
-            inspected_gain=jnp.where(jnp.isnan(gain), jnp.inf, gain),
+            inspected_gain=gain,
             fruitless=fruitless,
             patience=found.products // 2,
         )

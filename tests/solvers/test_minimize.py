@@ -164,3 +164,15 @@ def test_a_model_keeps_its_weights_shared_and_is_solved_without_dropout():
     first, _, second = jn.minimize(lambda m: (m(jnp.ones(1))[0] - 4) ** 2, twice).params.layers
     assert first.kernel is second.kernel
     assert abs(first.kernel[0, 0]) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_hessian_that_is_not_finite_at_one_point_is_taken_beside_it(size):
+    def well(x, sign):
+        return jnp.sum(sign * abs(x - 1) ** 1.5 + (x - 1) ** 2)
+
+    assert not jnp.isfinite(jax.hessian(well)(1.0, 1.0))
+    bottom, top = (jn.minimize(well, np.ones(size), args=sign) for sign in (1.0, -1.0))
+    assert bottom.success
+    assert top.success
+    assert (bottom.value, top.value) == pytest.approx((0, -27 / 256 * size), abs=1e-4)

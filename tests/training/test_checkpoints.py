@@ -128,3 +128,11 @@ def test_without_orbax_the_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(ModuleNotFoundError, match="'checkpoints' extra"):
         resumable(checkpoint=tmp_path)
+
+
+def test_a_checkpoint_stored_by_an_earlier_version_resumes(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/checkpoint_1.zip", tmp_path)
+    seen = []
+    run = resumable(checkpoint=tmp_path, callback=lambda run: seen.append(run.epochs))
+    assert seen == [5, 6, 7, 8]
+    chex.assert_trees_all_close(run, resumable(), rtol=1e-4)
