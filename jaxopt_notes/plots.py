@@ -123,6 +123,7 @@ def loss_slice(
     >>> f = lambda w: (1 - w[0] * w[1]) ** 2
     >>> figure = jn.plots.loss_slice(f, [0, 0], jn.hessian(f, [0, 0]).eigenpairs(), radius=2)
     """
+    lines: list[tuple[Tree, Any]]
     if isinstance(directions, Eigenpairs):
         lines = [(directions.vector(i), value) for i, value in enumerate(directions.values)]
     elif isinstance(directions, Point):

@@ -4,7 +4,6 @@ import enum
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt_notes._results import Status, member, result
 from jaxopt_notes._tree import Tree
@@ -87,7 +86,7 @@ class Point:
         return member(Status, jnp.where(self.code == Kind.UNDETERMINED, failure, Status.SUCCESS))
 
     def _describe(self) -> str:
-        if np.isnan(self.smallest):
+        if jnp.isnan(self.smallest):
             return (
                 f"Undetermined: the loss ({self.value:.6g}) or a derivative is NaN or infinite.\n"
                 "  Next: check the data and the parameters for NaN, and the loss for log(0) or √0."

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt_notes import _checks, _tree
 from jaxopt_notes._results import result
@@ -46,7 +45,7 @@ class Eigenpairs:
         return jax.tree.map(lambda leaf: leaf[index], self.vectors)
 
     def _describe(self) -> str:
-        if np.isnan(self.values).any():
+        if jnp.isnan(self.values).any():
             return f"No eigenvalues. {_NOT_FINITE}"
         verdict = "Converged" if self.converged else "NOT converged"
         advice = "" if self.converged else "\n  Raise max_products or the tolerance."
@@ -80,7 +79,7 @@ class Density:
         return (jnp.exp(-(distances**2) / 2) * self.weights).sum(-1) / width / math.tau**0.5
 
     def _describe(self) -> str:
-        if np.isnan(self.nodes).any():
+        if jnp.isnan(self.nodes).any():
             return f"No spectral density. {_NOT_FINITE}"
         return (
             f"Spectral density from {self.products} products.\n"

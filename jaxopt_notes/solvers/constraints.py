@@ -125,7 +125,7 @@ class Constraints(NamedTuple):
 
     def report(self, x: jax.Array, y: jax.Array) -> tuple[Multipliers, Multipliers]:
         """The multipliers in the user's shapes, with those of the bounds; and which are active."""
-        active = self.equal | (y > 0) | (self.values(x) >= 0)
+        active = (y > 0) | (self.values(x) >= 0) | self.equal
         parts = [self.coordinates.tree(y), self.coordinates.tree(active.astype(y.dtype))]
         if self.task.bounds is not None:
             box, slope = self.task.box, jax.grad(self.lagrangian)(x, y)

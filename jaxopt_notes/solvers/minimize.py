@@ -162,7 +162,7 @@ def _constrained(task: Task, given: Given, method: Link, chosen: loop.Options) -
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        saddle = constraints.saddle_function(constraints.equal | (found[size:] > 0))
+        saddle = constraints.saddle_function((found[size:] > 0) | constraints.equal)
         return constraints.widened(task.box).conditions(jax.grad(saddle), found)
 
     code = _code(task, outcome)

@@ -42,7 +42,8 @@ def _trusted_step(
     start = radius, here, jnp.int32(0), ~here.gradient.any()
     end = jax.lax.while_loop(lambda c: ~c[3] & (c[2] < _MOST_TRIALS), attempt, start)
     moved = end[3] & (end[1].x != here.x).any()
-    return *choose(moved, end[:2], (radius, here)), end[2]
+    radius, there = choose(moved, end[:2], (radius, here))
+    return radius, there, end[2]
 
 
 @piece
