@@ -18,6 +18,10 @@ class Coordinates(NamedTuple):
 
     model: Tree
 
+    @property
+    def size(self) -> int:
+        return sum(x.size * (1 + _tree.is_complex(x)) for x in jax.tree.leaves(self.model))
+
     def flat(self, tree: Tree) -> jax.Array:
         """The vector of a tree. Leaves that are ``None`` in the model are left out."""
         return ravel_pytree(self._real(tree))[0]

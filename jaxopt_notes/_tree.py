@@ -211,3 +211,7 @@ def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm over all leaves: right whenever it is representable, flat at 0."""
     length, unit = norm_in_units(tree)
     return length * unit
+
+
+def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(x.size * (1 + _tree.is_complex(x)) for x in jax.tree.leaves(self.params))
+        return Coordinates(self.params).size
 
     @property
     def dtype(self) -> Any:

@@ -12,10 +12,9 @@ from jaxopt_notes._checks import Seed, count
 from jaxopt_notes._compile import precise
 from jaxopt_notes._objective import checked_scalar
 from jaxopt_notes._results import Status
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._tree import Tree, choose
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.result import Result
-from jaxopt_notes.solvers.surface import choose
 from jaxopt_notes.solvers.task import Task
 
 _STAGES = 100

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from jaxopt_notes import _tree
 from jaxopt_notes._results import Status
+from jaxopt_notes._tree import choose
 from jaxopt_notes.linalg.dense import balanced, matrix_of
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.constraints import Constraints
 from jaxopt_notes.solvers.loop import RUNNING
-from jaxopt_notes.solvers.surface import Surface, choose
+from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms.rules import Rule
 
 _KKT_UP_TO = 256  # variables and constraints together

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
-from jaxopt_notes.solvers.surface import Sample, Surface, choose, search_rule
+from jaxopt_notes._tree import choose
+from jaxopt_notes.solvers.surface import Sample, Surface, search_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.settings import Flag
 from jaxopt_notes.transforms.value import piece

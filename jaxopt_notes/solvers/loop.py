@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxopt_notes import _tree
 from jaxopt_notes._coordinates import Coordinates
 from jaxopt_notes._results import Status
+from jaxopt_notes._tree import choose
 from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.inspection import Inspection, inspect
 from jaxopt_notes.solvers.line_search import halve_until
-from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface, choose
+from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in
 
 RUNNING = -1

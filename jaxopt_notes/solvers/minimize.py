@@ -102,9 +102,10 @@ def minimize(
 
 
 def _default(task: Task, given: Given) -> Link:
-    if given and task.size <= DENSE_UP_TO:
+    size = task.coordinates.size
+    if given and size <= DENSE_UP_TO:
         return _NEWTON
-    return _BFGS if task.bounds is None and task.size <= _BFGS_UP_TO else LBFGS
+    return _BFGS if task.bounds is None and size <= _BFGS_UP_TO else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:
@@ -156,7 +157,7 @@ def run(
 
 @precise
 def _constrained(task: Task, given: Given, method: Link, chosen: loop.Options) -> Result:
-    constraints, size = Constraints.of(task, given), task.size
+    constraints, size = Constraints.of(task, given), task.coordinates.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))

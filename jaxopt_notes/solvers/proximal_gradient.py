@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _tree
+from jaxopt_notes._tree import choose
 from jaxopt_notes.solvers.regions import Proximal
-from jaxopt_notes.solvers.surface import Sample, Surface, choose, search_rule
+from jaxopt_notes.solvers.surface import Sample, Surface, search_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.value import piece
 

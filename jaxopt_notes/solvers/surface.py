@@ -34,10 +34,6 @@ class Sample(NamedTuple):
         return float(jnp.finfo(self.x.dtype).eps) ** (2 / 3) * abs(self.value)
 
 
-def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
 class Surface(NamedTuple):
     value: Function
     residuals: Function | None = None  # for a sum of squares

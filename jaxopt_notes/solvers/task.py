@@ -46,10 +46,6 @@ class Task(NamedTuple):
         return self.coordinates.flat(self.start)
 
     @property
-    def size(self) -> int:
-        return sum(x.size * (1 + _tree.is_complex(x)) for x in jax.tree.leaves(self.start))
-
-    @property
     def box(self) -> Box:
         """Infinite where no bounds were given."""
         if self.bounds is None:

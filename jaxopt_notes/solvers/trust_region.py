@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes import _checks, _tree
+from jaxopt_notes._tree import choose
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Columns, column_lengths
-from jaxopt_notes.solvers.surface import Sample, Surface, choose, direction_rule, search_rule
+from jaxopt_notes.solvers.surface import Sample, Surface, direction_rule, search_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.value import piece
 

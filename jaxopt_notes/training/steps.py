@@ -81,9 +81,10 @@ class Progress(NamedTuple):
 
 
 def select(flag: Any, yes: Tree, no: Tree) -> Tree:
+    """``choose``, which leaves concrete results on the host."""
     if not _tree.is_traced(flag):
         return yes if flag else no
-    return jax.tree.map(functools.partial(jnp.where, flag), yes, no)
+    return _tree.choose(flag, yes, no)
 
 
 @compiled
