@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxopt_notes import curvature, losses, optimizers, regularizers, solvers, training, transforms
-from jaxopt_notes._results import Status
+from jaxopt_notes._core.results import Status
 from jaxopt_notes.curvature import *
 from jaxopt_notes.optimizers import *
 from jaxopt_notes.solvers import *

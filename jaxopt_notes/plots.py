@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _data, _tree
-from jaxopt_notes._compile import precise
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import _data, trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.curvature import Density, Eigenpairs, Kind, Point, classify
 from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.training import Run, Sweep
@@ -130,7 +130,7 @@ def loss_slice(
         lines = [(directions.direction, directions.smallest)]
     else:
         lines = [(_data.with_arrays(directions), None)]
-    moving = jax.tree.map(lambda x: x is not None, lines[0][0], is_leaf=_tree.is_none)
+    moving = jax.tree.map(lambda x: x is not None, lines[0][0], is_leaf=trees.is_none)
     problem = Problem.of(loss, params, data, batch_size, only=moving)
     steps = jnp.linspace(-radius, radius, 101, dtype=problem.dtype)
     ax = _axes(ax, xlabel="distance along the direction", ylabel="loss")

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._groups import Block, ByAxis, ById
-from jaxopt_notes._objective import split
-from jaxopt_notes._select import Selection, as_selection
-from jaxopt_notes._tree import Tree, abs_square, each, magnitude
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.groups import Block, ByAxis, ById
+from jaxopt_notes._core.select import Selection, as_selection
+from jaxopt_notes._core.trees import Tree, abs_square, each, magnitude
+from jaxopt_notes._objective.objective import split
 
 __all__ = [
     "Penalty",
@@ -74,7 +74,7 @@ class Penalty:
     def prox(self, params: Tree, step: Any = 1.0) -> Tree:
         """The x that minimizes step·penalty(x) + ‖x − params‖² / 2."""
         moving, fixed = split(params, self.only)
-        return _tree.merge(_prox(self, moving, _checks.non_negative("step", step)), fixed)
+        return trees.merge(_prox(self, moving, checks.non_negative("step", step)), fixed)
 
     def __repr__(self) -> str:
         given = {**self.settings, "only": self.only}
@@ -84,18 +84,18 @@ class Penalty:
 
 @compiled
 def _value(penalty: Penalty, params: Tree) -> jax.Array:
-    return penalty.form.value(each(_tree.widen, params), penalty.strength, **penalty.settings)
+    return penalty.form.value(each(trees.widen, params), penalty.strength, **penalty.settings)
 
 
 @compiled
 def _prox(penalty: Penalty, params: Tree, step: Any) -> Tree:
     amount = step * penalty.strength
-    moved = penalty.form.prox(each(_tree.widen, params), amount, **penalty.settings)
+    moved = penalty.form.prox(each(trees.widen, params), amount, **penalty.settings)
     return each(lambda new, old: new.astype(old.dtype), moved, params)
 
 
 def _penalty(form: _Form, strength: Any, only: Selection, **settings: Any) -> Penalty:
-    strength = _checks.non_negative("strength", strength)
+    strength = checks.non_negative("strength", strength)
     if jnp.ndim(strength):
         raise ValueError(f"strength must be one number, but has shape {jnp.shape(strength)}")
     return Penalty(form, strength, as_selection("only", only), settings)
@@ -107,7 +107,7 @@ def _soft_threshold(x: jax.Array, amount: Any) -> jax.Array:
 
 def _shrink(x: jax.Array, length: jax.Array, amount: Any) -> jax.Array:
     """Shorten a vector by ``amount``, to no less than zero."""
-    return jnp.where(length <= amount, 0, x * (1 - amount / _tree.nonzero(length)))
+    return jnp.where(length <= amount, 0, x * (1 - amount / trees.nonzero(length)))
 
 
 def l0(strength: float, *, only: Selection = None) -> Penalty:
@@ -136,7 +136,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
 
 
 def _l0_value(tree: Tree, strength: Any) -> jax.Array:
-    return strength * _tree.total(each(_is_nonzero, tree))
+    return strength * trees.total(each(_is_nonzero, tree))
 
 
 def _l0_prox(tree: Tree, amount: Any) -> Tree:
@@ -154,7 +154,7 @@ def l1(strength: float, *, only: Selection = None) -> Penalty:
 
 
 def _l1_value(tree: Tree, strength: Any) -> jax.Array:
-    return _tree.total(each(lambda x: strength * magnitude(x), tree))
+    return trees.total(each(lambda x: strength * magnitude(x), tree))
 
 
 def _l1_prox(tree: Tree, amount: Any) -> Tree:
@@ -171,12 +171,12 @@ def l2(strength: float, *, only: Selection = None) -> Penalty:
 
 
 def _l2_value(tree: Tree, strength: Any) -> jax.Array:
-    length, unit = _tree.norm_in_units(tree)
+    length, unit = trees.norm_in_units(tree)
     return strength * length * unit
 
 
 def _l2_prox(tree: Tree, amount: Any) -> Tree:
-    length, unit = _tree.norm_in_units(tree)
+    length, unit = trees.norm_in_units(tree)
     return each(lambda x: _shrink(x, length, amount / unit), tree)
 
 
@@ -190,7 +190,7 @@ def ridge(strength: float, *, only: Selection = None) -> Penalty:
 
 
 def _ridge_value(tree: Tree, strength: Any) -> jax.Array:
-    return _tree.total(each(lambda x: (strength / 2 * x * x.conj()).real, tree))
+    return trees.total(each(lambda x: (strength / 2 * x * x.conj()).real, tree))
 
 
 def _ridge_prox(tree: Tree, amount: Any) -> Tree:
@@ -204,7 +204,7 @@ def elastic_net(strength: float, l1_ratio: float = 0.5, *, only: Selection = Non
     9.75
     """
     form = _Form("elastic_net", _elastic_value, _elastic_prox, separable=True)
-    return _penalty(form, strength, only, l1_ratio=_checks.fraction("l1_ratio", l1_ratio))
+    return _penalty(form, strength, only, l1_ratio=checks.fraction("l1_ratio", l1_ratio))
 
 
 def _elastic_value(tree: Tree, strength: Any, l1_ratio: Any) -> jax.Array:
@@ -240,8 +240,8 @@ def group_lasso(
 
 def _lengths(block: Block) -> tuple[jax.Array, jax.Array]:
     """The groups' norms times a factor that keeps their squares in range, and that factor."""
-    factor = _tree.reciprocal_scale(block.max(jax.lax.stop_gradient(abs(block.values))))
-    return _tree.sqrt(block.sum(abs_square(_tree.rescaled(block.values, factor)))), factor
+    factor = trees.reciprocal_scale(block.max(jax.lax.stop_gradient(abs(block.values))))
+    return trees.sqrt(block.sum(abs_square(trees.rescaled(block.values, factor)))), factor
 
 
 def _group_value(tree: Tree, strength: Any, grouping: ByAxis | ById) -> jax.Array:
@@ -249,7 +249,7 @@ def _group_value(tree: Tree, strength: Any, grouping: ByAxis | ById) -> jax.Arra
         length, factor = _lengths(block)
         return block.total(strength * length / factor)
 
-    return _tree.total([value(block) for block in grouping.blocks(tree)[0]])
+    return trees.total([value(block) for block in grouping.blocks(tree)[0]])
 
 
 def _group_prox(tree: Tree, amount: Any, grouping: ByAxis | ById) -> Tree:
@@ -280,7 +280,7 @@ def _exclusive_value(tree: Tree, strength: Any, grouping: ByAxis | ById) -> jax.
         size = block.sum(magnitude(block.values))
         return block.total(strength * size * size)
 
-    return _tree.total([value(block) for block in grouping.blocks(tree)[0]])
+    return trees.total([value(block) for block in grouping.blocks(tree)[0]])
 
 
 def _exclusive_prox(tree: Tree, amount: Any, grouping: ByAxis | ById) -> Tree:

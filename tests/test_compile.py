@@ -4,7 +4,7 @@ import weakref
 import jax.numpy as jnp
 
 import jaxopt_notes as jn
-from jaxopt_notes._compile import compiled
+from jaxopt_notes._core.compilation import compiled
 from tests.helpers import compilations
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxopt_notes as jn
-from jaxopt_notes._convolutions import with_fast_convolutions
+from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 
 IMAGES = np.random.default_rng(0).standard_normal((6, 4, 7, 5), "f")
 KERNEL = np.random.default_rng(1).standard_normal((4, 2, 3, 2), "f")

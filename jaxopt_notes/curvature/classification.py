@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import MAX_BYTES, Seed
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.checks import MAX_BYTES, Seed
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.curvature import evidence
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
@@ -58,11 +58,11 @@ def classify(
     given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
     return report(
         problem,
-        _checks.as_key("seed", seed),
+        checks.as_key("seed", seed),
         is_dense=takes_dense_path(problem, method, _DENSE_UP_TO, max_bytes),
-        max_products=_checks.count("max_products", max_products),
+        max_products=checks.count("max_products", max_products),
         max_bytes=int(max_bytes),
-        **{name: _checks.non_negative(name, x) for name, x in given.items() if x is not None},
+        **{name: checks.non_negative(name, x) for name, x in given.items() if x is not None},
     )
 
 
@@ -79,7 +79,7 @@ def report(
     x = problem.point
     local = problem.at(x)
     standard = evidence.Standard.at(x, problem.eps, curvature_tolerance)
-    slope = _tree.norm(local.gradient)
+    slope = trees.norm(local.gradient)
 
     def is_moving(scale: jax.Array) -> jax.Array:
         return slope > (
@@ -91,7 +91,7 @@ def report(
     else:
         found = evidence.from_products(local, standard, is_moving, max_products, max_bytes, key)
 
-    near = _tree.norm(found.newton_step) <= standard.radius
+    near = trees.norm(found.newton_step) <= standard.radius
     stationary = near if gradient_tolerance is None else slope <= gradient_tolerance
     zero = jnp.full(2, found.zero)
     if curvature_tolerance is None:
@@ -102,7 +102,7 @@ def report(
         )
     kind, doubt = evidence.verdict(found.ends, found.settled, zero, found.doubt)
 
-    finite = _tree.all_finite((local.value, slope, found.ends))
+    finite = trees.all_finite((local.value, slope, found.ends))
     smallest, largest = jnp.where(finite, found.ends, jnp.nan)
     uphill = found.vectors[0] @ local.gradient > 0
     direction = jnp.where(finite, jnp.where(uphill, -1, 1) * found.vectors[0], jnp.nan)

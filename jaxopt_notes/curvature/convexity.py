@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import Seed
-from jaxopt_notes._compile import precise
-from jaxopt_notes._objective import Loss, as_parameters
-from jaxopt_notes._results import result
-from jaxopt_notes._tree import Path, Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.results import result
+from jaxopt_notes._core.trees import Path, Tree
+from jaxopt_notes._objective.objective import Loss, as_parameters
 from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.linalg import eigen, lanczos, stochastic
 from jaxopt_notes.linalg.dense import matrix_of
@@ -71,16 +71,14 @@ def check_convexity(
     """
 
     def check(path: Path, low: Any, high: Any) -> None:
-        _tree.check_shape(path, "upper corner", high, low)
-        if _tree.is_float(low):
-            _checks.non_negative(
-                f"upper − lower at leaf '{_tree.name_of(path)}'", (high - low).real
-            )
+        trees.check_shape(path, "upper corner", high, low)
+        if trees.is_float(low):
+            checks.non_negative(f"upper − lower at leaf '{trees.name_of(path)}'", (high - low).real)
 
     lower, upper = as_parameters(lower), as_parameters(upper)
     jax.tree.map_with_path(check, lower, upper)
     problem = Problem.of(f, lower, data, batch_size)
-    count, key = _checks.count("samples", samples), _checks.as_key("seed", seed)
+    count, key = checks.count("samples", samples), checks.as_key("seed", seed)
     refuted, witness, *rest = _sample(problem, upper, count, key)
     return Convexity(refuted, problem.objective.whole(witness), *rest)
 
@@ -111,9 +109,9 @@ def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tupl
     bent = smallest < -4 * eigen.ROUNDING * lanczos.resolution(scales, eps)
     excess = heights[:, 1] - (heights[:, 0] + heights[:, 2]) / 2
     # The values' rounding is judged by the largest anywhere, and by that of the points themselves.
-    reach = _tree.norm(jnp.maximum(abs(low), abs(high)))
+    reach = trees.norm(jnp.maximum(abs(low), abs(high)))
     spread = jnp.nanmax(jnp.where(jnp.isfinite(heights), abs(heights), 0))
-    noise = eigen.ROUNDING * eps * spread * (4 + reach / _tree.nonzero(_tree.norm(high - low)))
+    noise = eigen.ROUNDING * eps * spread * (4 + reach / trees.nonzero(trees.norm(high - low)))
     kinked = jnp.isfinite(excess) & (excess > noise)
 
     by_chord = kinked.any() & ~bent.any()

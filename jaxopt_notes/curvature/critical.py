@@ -5,8 +5,8 @@ import enum
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._results import Status, member, result
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core.results import Status, member, result
+from jaxopt_notes._core.trees import Tree
 
 
 class Kind(enum.IntEnum):

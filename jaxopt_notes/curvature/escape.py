@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import MAX_BYTES, Seed
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.checks import MAX_BYTES, Seed
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg import eigen
 
@@ -41,9 +41,9 @@ def escape(
     [0. 1.]
     """
     problem = Problem.of(loss, params, data, batch_size, only, mesh)
-    limits = _checks.count("max_products", max_products), int(max_bytes)
-    moved, finite = _escape(problem, *limits, _checks.as_key("seed", seed))
-    if not _tree.is_traced(finite) and not finite:
+    limits = checks.count("max_products", max_products), int(max_bytes)
+    moved, finite = _escape(problem, *limits, checks.as_key("seed", seed))
+    if not trees.is_traced(finite) and not finite:
         raise ValueError("the loss or its derivatives are NaN or infinite at these parameters")
     return problem.objective.handed_back(moved)
 
@@ -68,7 +68,7 @@ def _escape(
 
     step = jax.lax.cond(
         curvature <= accuracy.needed(0 * curvature, pair.scale),
-        lambda: _line_search(loss, jnp.maximum(1, _tree.norm(x)), problem.eps),
+        lambda: _line_search(loss, jnp.maximum(1, trees.norm(x)), problem.eps),
         lambda: jnp.zeros((), x.dtype),
     )
     result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), problem.params)

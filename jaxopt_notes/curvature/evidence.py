@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._checks import MAX_BYTES
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.checks import MAX_BYTES
 from jaxopt_notes.curvature.critical import Kind
 from jaxopt_notes.curvature.problem import Local, Problem
 from jaxopt_notes.linalg import eigen, lanczos
@@ -30,7 +30,7 @@ class Standard(NamedTuple):
 
     @classmethod
     def at(cls, x: jax.Array, eps: float, curvature: Any = None) -> "Standard":
-        return cls(eps, _slack(eps) + eps ** (2 / 3) * _tree.norm(x), curvature)
+        return cls(eps, _slack(eps) + eps ** (2 / 3) * trees.norm(x), curvature)
 
     def zero(self, scale: jax.Array, asymmetry: jax.Array) -> jax.Array:
         """The size below which an eigenvalue may be rounding error."""
@@ -201,7 +201,7 @@ def _newton_by_products(
     local: Local, standard: Standard, floor: jax.Array, rows: int, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The Newton step within a small Krylov space of the gradient, and the products it took."""
-    length = _tree.norm(local.gradient)
+    length = trees.norm(local.gradient)
     rows = min(rows, _NEWTON_PRODUCTS)
 
     def coordinates(space: Krylov) -> jax.Array:
@@ -212,6 +212,6 @@ def _newton_by_products(
     def done(space: Krylov) -> jax.Array:
         return ~space.following.any() | ~(jnp.linalg.norm(coordinates(space)) <= standard.radius)
 
-    space = lanczos.begin(local.gradient / _tree.nonzero(length), rows, rows, key)
+    space = lanczos.begin(local.gradient / trees.nonzero(length), rows, rows, key)
     space = lanczos.run(local.product, space, jnp.abs, done)
     return space.combine(coordinates(space)), space.products

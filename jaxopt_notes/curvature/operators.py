@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jaxopt_notes import _checks, _data, _tree
-from jaxopt_notes._checks import MAX_BYTES, Seed, as_key, count
-from jaxopt_notes._objective import Function, Loss, as_pytree_function
-from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core.checks import MAX_BYTES, Seed, as_key, count
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective.objective import Function, Loss, as_pytree_function
 from jaxopt_notes.curvature import spectra
 from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg.dense import matrix_of
@@ -26,7 +26,7 @@ SMALL = 128
 
 
 def takes_dense_path(problem: Problem, method: Method, limit: int, max_bytes: float) -> bool:
-    _checks.one_of("method", method, ("auto", "dense", "lanczos"))
+    checks.one_of("method", method, ("auto", "dense", "lanczos"))
     is_dense = method == "dense" or (method == "auto" and problem.size <= limit)
     if is_dense:
         problem.check_dense_fits(max_bytes)
@@ -98,13 +98,13 @@ class Curvature:
         >>> print(H.eigenpairs(2, "magnitude").values)
         [-8.  4.]
         """
-        _checks.one_of("which", which, SIGNS)
+        checks.one_of("which", which, SIGNS)
         k = min(count("k", k), self.problem.size)
         return spectra.eigenpairs(
             self.problem,
             k,
             which,
-            None if tolerance is None else _checks.non_negative("tolerance", tolerance),
+            None if tolerance is None else checks.non_negative("tolerance", tolerance),
             count("max_products", max_products, minimum=k),
             int(max_bytes),
             takes_dense_path(self.problem, method, max(SMALL, 6 * k), max_bytes),
@@ -213,18 +213,18 @@ def gauss_newton(
 
 
 def _half_squares(residuals: Tree, batch: Tree = None) -> jax.Array:
-    return _tree.dot(residuals, residuals) / (2 * _data.rows_in(batch))
+    return trees.dot(residuals, residuals) / (2 * _data.rows_in(batch))
 
 
 def _through_linear_model(
     model: Function, loss: Loss, params: Tree, batch: Tree = None
 ) -> jax.Array:
     """The loss with the model replaced by its tangent. Its Hessian is the Gauss–Newton matrix."""
-    moving = _tree.float_arrays(params)
+    moving = trees.float_arrays(params)
     anchor = jax.lax.stop_gradient(moving)
     shift = each(lambda x, x0: x - x0, moving, anchor)
     outputs, change = jax.jvp(
-        lambda x: model.evaluate(_tree.merge(x, params), batch), (anchor,), (shift,)
+        lambda x: model.evaluate(trees.merge(x, params), batch), (anchor,), (shift,)
     )
     outputs = each(lambda y, dy: y + dy, outputs, change)
     return loss(outputs) if batch is None else loss(outputs, batch)

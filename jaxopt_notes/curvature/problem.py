@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._compile import precise
-from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._objective import Loss, Objective
-from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective.objective import Loss, Objective
 from jaxopt_notes.linalg.lanczos import Product
 
 R = TypeVar("R")
@@ -58,14 +58,14 @@ class Problem(NamedTuple):
     @property
     def eps(self) -> float:
         """The rounding error of the coarsest type that the loss is known to compute in."""
-        wide = each(_tree.widen, self.params)
+        wide = each(trees.widen, self.params)
         value = jax.eval_shape(lambda: self._wide.on(wide, self._wide.batches.data))
         return max(float(jnp.finfo(x.dtype).eps) for x in [value, *jax.tree.leaves(wide)])
 
     @property
     def _wide(self) -> Objective:
         def widen(x: Any) -> Any:
-            return _tree.widen(x) if _tree.is_array(x) and _tree.is_float(x) else x
+            return trees.widen(x) if trees.is_array(x) and trees.is_float(x) else x
 
         return jax.tree.map(widen, self.objective)
 
@@ -115,7 +115,7 @@ class Problem(NamedTuple):
 
     def check_dense_fits(self, max_bytes: float) -> None:
         advice = "eigenpairs(), density(), diagonal() and @ need none; only= chooses fewer leaves"
-        _checks.matrix_fits(self.size, self.size, self.dtype, advice, max_bytes)
+        checks.matrix_fits(self.size, self.size, self.dtype, advice, max_bytes)
 
 
 def analysis(fn: Callable[..., R]) -> Callable[..., R]:

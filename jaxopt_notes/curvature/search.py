@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import MAX_BYTES, Seed
-from jaxopt_notes._compile import precise
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._results import HasStatus, Status, result
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.checks import MAX_BYTES, Seed
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.results import HasStatus, Status, result
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.curvature.classification import report
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.evidence import Spectrum, Standard
@@ -60,10 +60,10 @@ def find_critical_point(
     """
     problem = Problem.of(f, x0)
     problem.check_dense_fits(MAX_BYTES)
-    if _checks.count("index", index, minimum=0) > problem.size:
+    if checks.count("index", index, minimum=0) > problem.size:
         raise ValueError(f"index {index} exceeds the number of parameters, {problem.size}")
-    limit = _checks.count("max_steps", max_steps)
-    code, moved, point, steps = _search(problem, int(index), limit, _checks.as_key("seed", seed))
+    limit = checks.count("max_steps", max_steps)
+    code, moved, point, steps = _search(problem, int(index), limit, checks.as_key("seed", seed))
     return Search(code, problem.objective.whole(moved), point, steps)
 
 
@@ -98,16 +98,16 @@ def _step(spectrum: Spectrum, index: int, trust: jax.Array) -> jax.Array:
 @precise
 def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tuple[Any, ...]:
     x0, eps = problem.point, problem.eps
-    unit = jnp.maximum(1, _tree.norm(x0))
+    unit = jnp.maximum(1, trees.norm(x0))
 
     def look(x: jax.Array) -> _Place:
         standard = Standard.at(x, eps)
         spectrum = Spectrum.of(problem.at(x), standard)
-        return _Place(x, spectrum, _tree.norm(spectrum.newton_step) / standard.radius)
+        return _Place(x, spectrum, trees.norm(spectrum.newton_step) / standard.radius)
 
     def advance(walk: _Walk) -> _Walk:
         here, old = walk.place, walk.place.spectrum
-        lost = ~(_tree.norm(here.x - x0) < _FARTHEST * unit) | ~jnp.isfinite(here.distance)
+        lost = ~(trees.norm(here.x - x0) < _FARTHEST * unit) | ~jnp.isfinite(here.distance)
         lost |= walk.steps_from_start >= _STEPS_PER_START * jnp.where(here.distance <= 1, 2, 1)
         noise = jax.random.normal(jax.random.fold_in(key, walk.starts), x0.shape, x0.dtype)
         anew = x0 + noise * unit * 2 ** (walk.starts % 4) / (4 * x0.size**0.5)
@@ -117,8 +117,8 @@ def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tup
         # The quadratic model is trusted as far as it predicts the gradient.
         new = there.spectrum
         change = old.values * step
-        miss = _tree.norm(new.slopes @ new.vectors - (old.slopes + change) @ old.vectors)
-        error = miss / _tree.nonzero(jnp.maximum(_tree.norm(old.slopes), _tree.norm(change)))
+        miss = trees.norm(new.slopes @ new.vectors - (old.slopes + change) @ old.vectors)
+        error = miss / trees.nonzero(jnp.maximum(trees.norm(old.slopes), trees.norm(change)))
         taken = abs(step).max()
         trust = jnp.where(error < 0.1, jnp.maximum(walk.trust, 2 * taken), walk.trust)
         trust = jnp.where(error < 0.5, trust, taken / 4)
@@ -127,7 +127,7 @@ def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tup
         found = arrived & ~(there.distance < 0.9 * here.distance)  # no more digits to gain
         accept = ~found & (lost | (error < 0.5) | arrived)
         place = jax.tree.map(lambda a, b: jnp.where(accept, a, b), there, here)
-        slope = _tree.norm(place.spectrum.slopes)
+        slope = trees.norm(place.spectrum.slopes)
         better = found | arrived | (slope < walk.best_slope)
         return _Walk(
             place=place,
@@ -141,12 +141,12 @@ def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tup
         )
 
     first, zero = look(x0), jnp.int32(0)
-    slope = _tree.norm(first.spectrum.slopes)
-    finite = _tree.all_finite((first.spectrum.values, slope))
+    slope = trees.norm(first.spectrum.slopes)
+    finite = trees.all_finite((first.spectrum.values, slope))
     walk = _Walk(first, unit / 10, x0, slope, zero, zero, zero, jnp.array(False))
     walk = jax.lax.while_loop(lambda w: finite & ~w.found & (w.steps < max_steps), advance, walk)
 
-    moved = _tree.each(
+    moved = trees.each(
         lambda new, old: new.astype(old.dtype), problem.tree(walk.best), problem.params
     )
     point = report(problem._replace(params=moved), key)

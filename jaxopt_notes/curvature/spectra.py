@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._results import result
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.results import result
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg import eigen, stochastic
 from jaxopt_notes.linalg.dense import matrix_of
@@ -73,8 +73,8 @@ class Density:
     def __call__(self, at: Any, width: Any = None) -> jax.Array:
         """The density smoothed by a Gaussian, whose ``width`` defaults to 1% of the range."""
         if width is None:
-            width = 0.01 * jnp.maximum(jnp.ptp(self.nodes), _tree.nonzero(abs(self.nodes).max()))
-        width = _checks.positive("width", width)
+            width = 0.01 * jnp.maximum(jnp.ptp(self.nodes), trees.nonzero(abs(self.nodes).max()))
+        width = checks.positive("width", width)
         distances = (jnp.asarray(at)[..., None] - self.nodes) / width
         return (jnp.exp(-(distances**2) / 2) * self.weights).sum(-1) / width / math.tau**0.5
 
@@ -105,7 +105,7 @@ class Estimate:
         return float(self.value)
 
     def _describe(self) -> str:
-        if _tree.is_array(self.value) and self.value.ndim == 0:
+        if trees.is_array(self.value) and self.value.ndim == 0:
             return f"{self.value:.6g} ± {self.standard_error:.2g}, from {self.products} products"
         return f"From {self.products} products: {self.value}\n± {self.standard_error}"
 

@@ -3,10 +3,10 @@
 import jax
 from jax.sharding import Mesh
 
-from jaxopt_notes import _data
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._results import result
-from jaxopt_notes._tree import Tree, norm
+from jaxopt_notes._core import _data
+from jaxopt_notes._core.results import result
+from jaxopt_notes._core.trees import Tree, norm
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.curvature.operators import Curvature, hessian
 from jaxopt_notes.curvature.problem import Problem, analysis
 

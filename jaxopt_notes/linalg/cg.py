@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._results import Status
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.results import Status
 from jaxopt_notes.linalg.lanczos import Product
 
 
@@ -33,8 +33,8 @@ def solve(
     It stops at a direction without positive curvature. Given a ``radius``, it follows that
     direction, or any step that would leave the ball, to the boundary.
     """
-    factor = _tree.reciprocal_scale(abs(b).max())
-    b = _tree.rescaled(b, factor)
+    factor = trees.reciprocal_scale(abs(b).max())
+    b = trees.rescaled(b, factor)
     goal = tolerance**2 * (b @ b)
 
     def step(carry: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 from jaxopt_notes.linalg import eigen
 from jaxopt_notes.linalg.lanczos import Product
 
@@ -29,9 +29,9 @@ def matrix_of(product: Product, like: jax.Array) -> jax.Array:
 def balanced(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """D·A·D with entries of at most about 1, and the diagonal of D. It has the inertia of A."""
     diagonal, sizes = abs(jnp.diag(matrix)), abs(matrix)
-    largest = _tree.nonzero(sizes.max())
+    largest = trees.nonzero(sizes.max())
     # A diagonal entry of a definite matrix is at least aᵢⱼ² / aⱼⱼ; others are raised to that.
-    least = (sizes * (sizes / _tree.nonzero(jnp.maximum(sizes, diagonal)))).max(1)
+    least = (sizes * (sizes / trees.nonzero(jnp.maximum(sizes, diagonal)))).max(1)
     # A row of exact zeros holds no rounding error, so it counts as far flatter than the rest.
     scales = jnp.where(
         least > 0, jax.lax.rsqrt(least), jax.lax.rsqrt(largest) / jnp.finfo(matrix).eps
@@ -69,7 +69,7 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, matrix: jax.Array, lengths: Any = None) -> "Columns":
-        lengths = _tree.nonzero(column_lengths(matrix) if lengths is None else lengths)
+        lengths = trees.nonzero(column_lengths(matrix) if lengths is None else lengths)
         finite = jnp.isfinite(matrix).all()
         left, values, right = jnp.linalg.svd(jnp.where(finite, matrix / lengths, 0), False)
         cutoff = 4 * matrix.shape[1] ** 0.5 * jnp.finfo(matrix.dtype).eps * values[0]
@@ -98,5 +98,5 @@ class Columns(NamedTuple):
 
 
 def column_lengths(matrix: jax.Array) -> jax.Array:
-    factors = _tree.reciprocal_scale(abs(matrix).max(0))
-    return jnp.linalg.norm(_tree.rescaled(matrix, factors), axis=0) / factors
+    factors = trees.reciprocal_scale(abs(matrix).max(0))
+    return jnp.linalg.norm(trees.rescaled(matrix, factors), axis=0) / factors

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 from jaxopt_notes.linalg import lanczos
 from jaxopt_notes.linalg.lanczos import Krylov, Priority, Product
 
@@ -53,7 +53,7 @@ def _checked(
 ) -> Pairs:
     """Pairs with their true residuals. All is NaN if a product was not finite."""
     valid = jnp.where(jnp.isfinite(scale), 1.0, jnp.nan)
-    factor = _tree.reciprocal_scale(scale)
+    factor = trees.reciprocal_scale(scale)
     residuals = jnp.linalg.norm((images - values[:, None] * vectors) * factor, axis=1) / factor
     converged = complete & (residuals <= accuracy.needed(values, scale)).all()
     return Pairs(values * valid, vectors * valid, residuals * valid, converged, products, scale)
@@ -61,7 +61,7 @@ def _checked(
 
 def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Ascending eigenvalues and row eigenvectors at any scale; NaN if the matrix is not finite."""
-    factor = _tree.reciprocal_scale(abs(matrix).max())
+    factor = trees.reciprocal_scale(abs(matrix).max())
     valid = jnp.isfinite(matrix).all()
     values, vectors = jnp.linalg.eigh(jnp.where(valid, matrix * factor, 0))
     return jnp.where(valid, values / factor, jnp.nan), vectors.T

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 
 Product = Callable[[jax.Array], jax.Array]
 Priority = Callable[[jax.Array], jax.Array]
@@ -132,7 +132,7 @@ def doubt(space: Krylov, limit: jax.Array) -> jax.Array:
 def ritz_pairs(matrix: jax.Array, used: jax.Array, priority: Priority) -> tuple[Any, Any]:
     """Eigenvalues and row eigenvectors of the ``used`` part of a matrix, by falling priority."""
     matrix = jnp.where(used[:, None] & used, matrix, 0)
-    factor = _tree.reciprocal_scale(abs(matrix).sum(1).max())
+    factor = trees.reciprocal_scale(abs(matrix).sum(1).max())
     # The unused part gets eigenvalues above all others, which marks them.
     values, vectors = jnp.linalg.eigh(matrix * factor + jnp.diag(4 * ~used).astype(matrix.dtype))
     real = jnp.arange(len(used)) < used.sum()
@@ -237,7 +237,7 @@ def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tup
 
     def normalized(vector: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         left = jnp.sqrt((vector * vector).sum())
-        return vector / _tree.nonzero(left), length * left, left
+        return vector / trees.nonzero(left), length * left, left
 
     def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         vector, overlaps, length, _, sweeps = carry
@@ -249,7 +249,7 @@ def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tup
 
     # The last two rows hold nearly all of a Lanczos vector's overlap. With those removed first,
     # one sweep over the basis is usually enough.
-    factor = _tree.reciprocal_scale(abs(vector).max())
+    factor = trees.reciprocal_scale(abs(vector).max())
     vector, found = remove(vector * factor, jnp.maximum(size - 2, 0), min(2, len(basis)))
     vector, length, _ = normalized(vector, 1 / factor)
     start = vector, found / factor, length, jnp.array(True), 0
@@ -258,5 +258,5 @@ def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tup
 
 def irregular(like: jax.Array) -> jax.Array:
     """A fixed vector without structure. Drawing one would take longer to compile than a solver."""
-    bits = _tree.scrambled(jnp.arange(1, like.size + 1, dtype=jnp.uint32))
+    bits = trees.scrambled(jnp.arange(1, like.size + 1, dtype=jnp.uint32))
     return bits.astype(like.dtype) / 2.0**31 - 1

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 from jaxopt_notes.linalg import eigen, lanczos
 from jaxopt_notes.linalg.lanczos import Product
 
@@ -24,11 +24,11 @@ def quadrature(
         image = product(current) - beta * previous
         alpha = (image * current).sum()
         image -= alpha * current
-        beta = _tree.norm(image)
+        beta = trees.norm(image)
         scale = jnp.maximum(scale, jnp.maximum(abs(alpha), beta))
         # After a breakdown the rule is exact, and all further rows are zero.
         ended = beta <= eigen.ROUNDING * lanczos.resolution(scale)
-        following = jnp.where(ended, 0, image / _tree.nonzero(beta))
+        following = jnp.where(ended, 0, image / trees.nonzero(beta))
         beta = jnp.where(ended, 0, beta)
         return (current, following, beta, scale), (alpha, beta)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 
 ArrayLike = Any
 """A JAX or NumPy array, a list or a number."""
@@ -17,7 +17,7 @@ def array(x: ArrayLike) -> Any:
     """An array, left on the host if that is where it is."""
     if isinstance(x, jax.Array):
         return x
-    return jnp.asarray(x) if _tree.is_traced(x) else np.asarray(x)
+    return jnp.asarray(x) if trees.is_traced(x) else np.asarray(x)
 
 
 def alike(**named: ArrayLike) -> list[Any]:
@@ -47,8 +47,8 @@ class Domain(NamedTuple):
     holds: Callable[[Any], Any]  # works on NumPy and on JAX arrays
 
     def __call__(self, name: str, x: Any) -> Any:
-        if _tree.is_traced(x):
-            return x * jnp.where(self.holds(_tree.widen(x)), 1.0, jnp.nan)
+        if trees.is_traced(x):
+            return x * jnp.where(self.holds(trees.widen(x)), 1.0, jnp.nan)
         self.require(name, x)
         return x
 
@@ -79,7 +79,7 @@ WEIGHTS = Domain("finite and not negative", lambda w: (w >= 0) & (w < np.inf))
 
 def class_ids(labels: Any, classes: int, ignore_label: int | None = None) -> None:
     """Refuse concrete labels that name no class. ``nan_unless_class`` deals with traced ones."""
-    if not _tree.is_traced(labels):
+    if not trees.is_traced(labels):
         ids = Domain(
             f"class ids from 0 to {classes - 1}",
             lambda y: is_class(y, classes) | (y == ignore_label),
@@ -89,7 +89,7 @@ def class_ids(labels: Any, classes: int, ignore_label: int | None = None) -> Non
 
 def is_class(labels: Any, classes: int) -> Any:
     known = (labels >= 0) & (labels < classes)
-    return known & (labels % 1 == 0) if _tree.is_float(labels) else known
+    return known & (labels % 1 == 0) if trees.is_float(labels) else known
 
 
 def nan_unless_class(labels: jax.Array, classes: int) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike, array
 
 Reduction = Literal["mean", "sum", "none"]
@@ -37,8 +37,8 @@ def reduced(
     The inputs share their leading axes with the losses. A formula that scales as a power of its
     inputs states that ``degree``; it may also be given complex inputs if the degree is 2.
     """
-    _checks.one_of("reduction", reduction, ("mean", "sum", "none"))
-    if degree != 2 and any(map(_tree.is_complex, inputs)):
+    checks.one_of("reduction", reduction, ("mean", "sum", "none"))
+    if degree != 2 and any(map(trees.is_complex, inputs)):
         raise TypeError("this loss needs real inputs; only mse takes complex ones")
     if weights is not None:
         weights = WEIGHTS("weights", array(weights))
@@ -54,11 +54,11 @@ def _reduced(
     weights: jax.Array | None,
     settings: dict[str, Any],
 ) -> jax.Array:
-    inputs = [_tree.widen(x) if _tree.is_float(x) or x is inputs[0] else x for x in inputs]
+    inputs = [trees.widen(x) if trees.is_float(x) or x is inputs[0] else x for x in inputs]
     formula = functools.partial(formula, **settings)
     if weights is not None:
         shape = jax.tree.leaves(jax.eval_shape(formula, *inputs))[0].shape
-        weights = _aligned(_tree.in_precision_of(weights, inputs[0]), shape)
+        weights = _aligned(trees.in_precision_of(weights, inputs[0]), shape)
         inputs = [_excused(x, weights) for x in inputs]
 
     def terms(*inputs: jax.Array) -> tuple[jax.Array, Any]:
@@ -68,10 +68,10 @@ def _reduced(
         factor = weights
         if factor is not None:
             if reduction == "mean":  # the mean does not depend on the weights' scale
-                factor = factor * _tree.reciprocal_scale(factor.max(initial=0))
+                factor = factor * trees.reciprocal_scale(factor.max(initial=0))
             losses = factor * _excused(losses, factor)
             counts = jnp.broadcast_to(factor if counts is None else factor * counts, losses.shape)
-        return losses, max(losses.size, 1) if counts is None else _tree.nonzero(counts.sum())
+        return losses, max(losses.size, 1) if counts is None else trees.nonzero(counts.sum())
 
     if reduction != "mean":
         losses, _ = terms(*inputs)
@@ -88,8 +88,8 @@ def _reduced(
         return (scaled / divisor).sum() * unit**degree
 
     if losses.size < LARGE:
-        return _tree.valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
-    return _tree.valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
+        return trees.valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
+    return trees.valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
 
 
 def _aligned(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -110,7 +110,7 @@ def _padded(x: jax.Array, rank: int) -> jax.Array:
 
 def _excused(x: jax.Array, weights: jax.Array) -> jax.Array:
     """``x`` without NaN or infinity where the weight is 0, so that padding may hold anything."""
-    if not _tree.is_float(x):
+    if not trees.is_float(x):
         return x
     return jnp.where(_padded(weights == 0, x.ndim) & ~jnp.isfinite(x), 0, x)
 

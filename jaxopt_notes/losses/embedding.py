@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes.losses._inputs import SIGNS, ArrayLike, alike, per_row
 from jaxopt_notes.losses._reduce import Reduction, reduced
 
@@ -33,12 +33,12 @@ def l1_hinge_embedding(
     >>> print(jn.losses.l1_hinge_embedding([0.25, 0.0], [0.0, 0.5], -1))
     0.25
     """
-    margin = _checks.non_negative("margin", margin)
+    margin = checks.non_negative("margin", margin)
     return reduced(_l1_hinge, _pairs(first, second, labels), weights, reduction, margin=margin)
 
 
 def _l1_hinge(a: jax.Array, b: jax.Array, labels: jax.Array, margin: jax.Array) -> jax.Array:
-    distance = _tree.magnitude(a - b).sum(-1)
+    distance = trees.magnitude(a - b).sum(-1)
     return _by_label(labels, distance, margin - distance)
 
 
@@ -56,16 +56,16 @@ def cosine_embedding(
     >>> print(jn.losses.cosine_embedding([1.0, 0.0], [0.0, 2.0], 1))
     1.0
     """
-    margin = _checks.Range(-1, 1, "[]")("margin", margin)
+    margin = checks.Range(-1, 1, "[]")("margin", margin)
     return reduced(_cosine, _pairs(first, second, labels), weights, reduction, margin=margin)
 
 
 def _near_one(x: jax.Array) -> jax.Array:
-    return _tree.rescaled(x, _tree.reciprocal_scale(abs(x).max(-1, keepdims=True)))
+    return trees.rescaled(x, trees.reciprocal_scale(abs(x).max(-1, keepdims=True)))
 
 
 def _cosine(a: jax.Array, b: jax.Array, labels: jax.Array, margin: jax.Array) -> jax.Array:
-    a, b = _near_one(a), _near_one(_tree.widen(b))
+    a, b = _near_one(a), _near_one(trees.widen(b))
     squares = (a * a).sum(-1) * (b * b).sum(-1)
-    cosine = (a * b).sum(-1) * jax.lax.rsqrt(_tree.nonzero(squares)) * (squares != 0)
+    cosine = (a * b).sum(-1) * jax.lax.rsqrt(trees.nonzero(squares)) * (squares != 0)
     return _by_label(labels, 1 - cosine, cosine - margin)

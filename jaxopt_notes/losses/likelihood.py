@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes.losses import _inputs
 from jaxopt_notes.losses._inputs import DISTRIBUTIONS, PROBABILITIES, WEIGHTS, ArrayLike, alike
 from jaxopt_notes.losses._reduce import Counted, Reduction, product, reduced
@@ -88,7 +88,7 @@ def cross_entropy(
     >>> print(jn.losses.cross_entropy([[0, 0, -jnp.inf], [1, 2, 3]], [0, -1], ignore_label=-1))
     0.6931472
     """
-    smoothing = _checks.fraction("label_smoothing", label_smoothing)
+    smoothing = checks.fraction("label_smoothing", label_smoothing)
     inputs, settings = _classes("logits", logits, labels, class_weights, ignore_label)
     settings["smoothing"] = None if isinstance(smoothing, float) and not smoothing else smoothing
     return reduced(_cross_entropy, inputs, weights, reduction, **settings)
@@ -170,7 +170,7 @@ def _by_class(
     counts = jnp.ones_like(losses)
     if class_weights is not None:
         counts = (
-            _tree.in_precision_of(class_weights, losses).at[labels.astype(int)].get(mode="clip")
+            trees.in_precision_of(class_weights, losses).at[labels.astype(int)].get(mode="clip")
         )
         losses = product(counts, losses)
     losses = losses if spread is None else losses + spread

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes.losses._inputs import ArrayLike, alike
 from jaxopt_notes.losses._reduce import Reduction, reduced
 
@@ -24,7 +24,7 @@ def mse(
 
 
 def _squared(predictions: jax.Array, targets: jax.Array) -> jax.Array:
-    return _tree.abs_square(predictions - targets)
+    return trees.abs_square(predictions - targets)
 
 
 def mae(
@@ -43,7 +43,7 @@ def mae(
 
 
 def _absolute(predictions: jax.Array, targets: jax.Array) -> jax.Array:
-    return _tree.magnitude(predictions - targets)
+    return trees.magnitude(predictions - targets)
 
 
 def mbe(
@@ -75,7 +75,7 @@ def huber(
     [0.125 2.5  ]
     """
     pair = alike(predictions=predictions, targets=targets)
-    return reduced(_huber, pair, weights, reduction, delta=_checks.positive("delta", delta))
+    return reduced(_huber, pair, weights, reduction, delta=checks.positive("delta", delta))
 
 
 def _huber(predictions: jax.Array, targets: jax.Array, delta: jax.Array) -> jax.Array:
@@ -98,13 +98,13 @@ def smooth_l1(
     [0.25 2.  ]
     """
     pair = alike(predictions=predictions, targets=targets)
-    return reduced(_smooth_l1, pair, weights, reduction, beta=_checks.non_negative("beta", beta))
+    return reduced(_smooth_l1, pair, weights, reduction, beta=checks.non_negative("beta", beta))
 
 
 def _smooth_l1(predictions: jax.Array, targets: jax.Array, beta: jax.Array) -> jax.Array:
     r = predictions - targets
     inside = abs(r) < beta
-    slope = jnp.where(inside, jnp.where(inside, r, 0) / _tree.nonzero(beta), jnp.sign(r))
+    slope = jnp.where(inside, jnp.where(inside, r, 0) / trees.nonzero(beta), jnp.sign(r))
     return slope * (r - slope * beta / 2)
 
 
@@ -122,12 +122,12 @@ def pseudo_huber(
     5e-21
     """
     pair = alike(predictions=predictions, targets=targets)
-    return reduced(_pseudo_huber, pair, weights, reduction, delta=_checks.positive("delta", delta))
+    return reduced(_pseudo_huber, pair, weights, reduction, delta=checks.positive("delta", delta))
 
 
 def _pseudo_huber(predictions: jax.Array, targets: jax.Array, delta: jax.Array) -> jax.Array:
     # The same as δ·r² / (√(r² + δ²) + δ), which has no cancellation.
     r = predictions - targets
-    per_unit = _tree.reciprocal_scale(jnp.maximum(abs(r), delta))
+    per_unit = trees.reciprocal_scale(jnp.maximum(abs(r), delta))
     a, b = r * per_unit, delta * per_unit
     return delta * (a / (jnp.sqrt(a * a + b * b) + b)) * r

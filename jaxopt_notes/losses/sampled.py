@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._checks import Seed
-from jaxopt_notes._compile import compiled
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes.losses import _inputs
 from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike
 from jaxopt_notes.losses._reduce import Reduction, reduced
@@ -29,7 +29,7 @@ class _Vocabulary(NamedTuple):
         """The chance that the noise draws each of ``ids``."""
         if self.noise is None:
             return jnp.log1p(1 / (ids.astype(float) + 1)) / math.log1p(len(self.table))
-        noise = _tree.widen(self.noise)
+        noise = trees.widen(self.noise)
         return noise[ids] / noise.sum()
 
     def draw(self, key: jax.Array, count: int) -> jax.Array:
@@ -37,11 +37,11 @@ class _Vocabulary(NamedTuple):
         if self.noise is None:
             ids = jnp.expm1(jax.random.uniform(key, (count,)) * math.log1p(size))
             return jnp.minimum(ids.astype(int), size - 1)
-        return jax.random.choice(key, size, (count,), p=_tree.widen(self.noise))
+        return jax.random.choice(key, size, (count,), p=trees.widen(self.noise))
 
     def scores(self, x: jax.Array, labels: jax.Array, drawn: jax.Array) -> tuple[Any, Any]:
-        own = (x * _tree.widen(self.table[labels])).sum(-1)
-        others = x @ _tree.widen(self.table[drawn]).T
+        own = (x * trees.widen(self.table[labels])).sum(-1)
+        others = x @ trees.widen(self.table[drawn]).T
         if self.bias is None:
             return own, others
         return own + self.bias[labels], others + self.bias[drawn]
@@ -161,6 +161,6 @@ def _sampled(
             f"table {vocabulary.table.shape} needs rows as long as embeddings {embeddings.shape}"
         )
     _inputs.class_ids(labels, len(vocabulary.table))
-    drawn = _draw(vocabulary, _checks.as_key("key", key), _checks.count("num_sampled", num_sampled))
+    drawn = _draw(vocabulary, checks.as_key("key", key), checks.count("num_sampled", num_sampled))
     inputs = [embeddings, labels]
     return reduced(formula, inputs, weights, reduction, vocabulary=vocabulary, drawn=drawn)

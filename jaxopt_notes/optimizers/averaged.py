@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from jaxopt_notes import _checks
 from jaxopt_notes import transforms as t
-from jaxopt_notes._objective import as_pytree_function
+from jaxopt_notes._core import checks
+from jaxopt_notes._objective.objective import as_pytree_function
 from jaxopt_notes.optimizers._shared import decay_weights, rms, series, velocity
 from jaxopt_notes.transforms.settings import Count, Decay, DType, NonNegative, checked
 from jaxopt_notes.transforms.value import Link, Transformation
 
-Share = Annotated[Any, _checks.fraction]
-Steps = Annotated[Any, _checks.non_negative]
+Share = Annotated[Any, checks.fraction]
+Steps = Annotated[Any, checks.non_negative]
 
 
 def _next_rate(schedule: Any, step: jax.Array) -> Any:

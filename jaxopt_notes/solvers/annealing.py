@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _data, _tree
-from jaxopt_notes._checks import Seed, count
-from jaxopt_notes._compile import precise
-from jaxopt_notes._objective import checked_scalar
-from jaxopt_notes._results import Status
-from jaxopt_notes._tree import Tree, choose
+from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core.checks import Seed, count
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.trees import Tree, choose
+from jaxopt_notes._objective.objective import checked_scalar
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.task import Task
@@ -78,14 +78,14 @@ def anneal(
     -10.0
     """
     if not callable(cooling):
-        _checks.one_of("cooling", cooling, _COOLING)
+        checks.one_of("cooling", cooling, _COOLING)
         cooling = _COOLING[cooling]
     plan = _Plan(
         count("chains", chains),
         -(-count("steps", steps) // _STAGES),
-        None if temperature is None else _checks.positive("temperature", temperature),
+        None if temperature is None else checks.positive("temperature", temperature),
         cooling,
-        _checks.as_key("seed", seed),
+        checks.as_key("seed", seed),
     )
     if move is None:
         task = Task.of(f, x0, args, bounds)
@@ -99,7 +99,7 @@ def anneal(
 @precise
 def _discrete(f: Any, start: Tree, args: tuple[Any, ...], move: Any, plan: _Plan) -> Result:
     def value(x: Tree) -> jax.Array:
-        return checked_scalar(_tree.widen(f(x, *args)))
+        return checked_scalar(trees.widen(f(x, *args)))
 
     def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.split(key, shape)
@@ -120,7 +120,7 @@ def _continuous(task: Task, plan: _Plan, polish: bool) -> Result:
     def move(bits: jax.Array, x: jax.Array, shortest: jax.Array) -> jax.Array:
         """Lengths are log-uniform up to the whole reach, so that jumps between basins go on."""
         length = shortest ** (bits[0] / 2.0**32).astype(x.dtype)
-        offsets = _tree.scrambled(positions + bits[1]).astype(x.dtype) / 2.0**31 - 1
+        offsets = trees.scrambled(positions + bits[1]).astype(x.dtype) / 2.0**31 - 1
         one = jnp.where(positions == (bits[2] >> 2) % x.size, jnp.sign(offsets), 0)
         x += reach * length * jnp.where(bits[2] & 3, one, offsets / x.size**0.5)
         x = jnp.where(x < lower, 2 * lower - x, jnp.where(x > upper, 2 * upper - x, x))
@@ -204,5 +204,5 @@ def _search(
 
 def _typical(changes: jax.Array) -> jax.Array:
     """Ten times the geometric mean of the changes that are not 0: a few huge ones do not count."""
-    logs = jnp.log(_tree.nonzero(changes))
+    logs = jnp.log(trees.nonzero(changes))
     return 10 * jnp.exp(logs.sum() / jnp.maximum((changes > 0).sum(), 1))

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._results import Status
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.results import Status
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Columns, Modes, column_lengths, matrix_of
 from jaxopt_notes.linalg.lanczos import Product
@@ -22,7 +22,7 @@ _GENERAL_DENSE_UP_TO = 1024
 def detached(compute: Callable[[], T]) -> T:
     """The result of ``compute()``, without derivatives in anything that it closes over."""
     program, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    constants = [jax.lax.stop_gradient(x) if _tree.is_traced(x) else x for x in program.consts]
+    constants = [jax.lax.stop_gradient(x) if trees.is_traced(x) else x for x in program.consts]
     results = jax.core.eval_jaxpr(program.jaxpr, constants)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -77,9 +77,9 @@ def _solve_general(product: Product, b: jax.Array) -> jax.Array:
         x, _ = jax.scipy.sparse.linalg.gmres(
             product, b, tol=eps**0.75, restart=100, maxiter=50, solve_method="incremental"
         )
-        return jnp.where(_tree.norm(product(x) - b) <= eps**0.5 * _tree.norm(b), x, jnp.nan)
+        return jnp.where(trees.norm(product(x) - b) <= eps**0.5 * trees.norm(b), x, jnp.nan)
     transposed = matrix_of(product, b)
-    lengths = _tree.nonzero(column_lengths(transposed))
+    lengths = trees.nonzero(column_lengths(transposed))
     columns, b = Columns.of((transposed / lengths).T), b / lengths
     unmet = jnp.where(columns.values == 0, b @ columns.left, 0)
-    return jnp.where(_tree.norm(unmet) <= eps**0.5 * _tree.norm(b), columns.solve(b), jnp.nan)
+    return jnp.where(trees.norm(unmet) <= eps**0.5 * trees.norm(b), columns.solve(b), jnp.nan)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._results import Status
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.results import Status
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
@@ -66,7 +66,7 @@ def _by_products(system: NewtonSystem, eps: float, probe: bool) -> Inspection:
     found = jax.lax.map(lambda job: cg.solve(product, *job), stacked)
 
     negative = found.curvature < -ROUNDING * eps * found.scale.max()
-    reliable = _tree.norm(found.residual[0]) <= 0.1 * _tree.norm(gradient)
+    reliable = trees.norm(found.residual[0]) <= 0.1 * trees.norm(gradient)
     step = jnp.where(found.x[0].any(), found.x[0], -gradient)
     way_down = found.direction[found.curvature.argmin()]
     finite = (found.code != Status.NON_FINITE).all()

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._results import Status
-from jaxopt_notes._tree import choose
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.trees import choose
 from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.inspection import Inspection, inspect
-from jaxopt_notes.solvers.line_search import halve_until
+from jaxopt_notes.solvers.methods.line_search import halve_until
 from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in
 
@@ -68,7 +68,7 @@ def solve(
     if searches:
         # Such methods do not depend on the scale of f, so it is set to keep all products in range.
         size = jnp.maximum(abs(start.gradient).max(), eps * abs(start.value))
-        root = _power_of_two(jnp.sqrt(jnp.where(start.finite, _tree.reciprocal_scale(size), 1)))
+        root = _power_of_two(jnp.sqrt(jnp.where(start.finite, trees.reciprocal_scale(size), 1)))
         unit, surface = root * root, surface.scaled(root)
         start = Sample(x0, start.value * unit, start.gradient * unit)
     extent, probe = abs(x0).max(), options.escape_saddles

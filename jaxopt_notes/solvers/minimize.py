@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._compile import precise
-from jaxopt_notes._results import Status
-from jaxopt_notes._select import Selection
-from jaxopt_notes._tree import Tree
-from jaxopt_notes.solvers import augmented, loop
-from jaxopt_notes.solvers.constraints import Constraint, Constraints, Given
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.constrained import augmented
+from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
-from jaxopt_notes.solvers.methods import LBFGS, bfgs, newton
-from jaxopt_notes.solvers.proximal_gradient import proximal_gradient
+from jaxopt_notes.solvers.methods.proximal_gradient import proximal_gradient
+from jaxopt_notes.solvers.methods.recipes import LBFGS, bfgs, newton
 from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.solvers.task import Task
@@ -32,12 +33,12 @@ _BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
 def options(
     task: Task, max_steps: Any, tolerance: Any, escape_saddles: bool, record_path: bool
 ) -> loop.Options:
-    max_steps = min(_checks.count("max_steps", max_steps, minimum=0), 2**31 - 2)
+    max_steps = min(checks.count("max_steps", max_steps, minimum=0), 2**31 - 2)
     path_length = (max_steps + 1) * bool(record_path)
     if record_path:
         x0 = task.x0
-        _checks.matrix_fits(path_length, x0.size, x0.dtype, "lower max_steps to record the path")
-    tolerance = None if tolerance is None else _checks.positive("tolerance", tolerance)
+        checks.matrix_fits(path_length, x0.size, x0.dtype, "lower max_steps to record the path")
+    tolerance = None if tolerance is None else checks.positive("tolerance", tolerance)
     return loop.Options(np.int32(max_steps), tolerance, bool(escape_saddles), path_length)
 
 
@@ -188,6 +189,6 @@ def _result(
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
         value = objective(task.coordinates.flat(params))  # rounding has moved the point
     else:
-        value = _tree.valued(objective(x), outcome.best.value)
+        value = trees.valued(objective(x), outcome.best.value)
     path = jax.vmap(task.coordinates.tree)(outcome.path) if len(outcome.path) else None
     return Result(code, params, value, outcome.steps, outcome.evaluations, path)

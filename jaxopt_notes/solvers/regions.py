@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
+from jaxopt_notes._core import trees
 from jaxopt_notes.linalg.lanczos import Product, irregular
 
 Function = Callable[[jax.Array], jax.Array]
@@ -148,9 +148,9 @@ class Proximal(Region):
     def _natural_step(self, x: jax.Array, gradient: jax.Array, hessian: Product) -> jax.Array:
         """About one over the curvature. Any step has the same fixed points, if φ is convex."""
         probe = irregular(x)
-        stiffness = _tree.norm(hessian(probe)) / _tree.norm(probe)
-        slope = _tree.norm(gradient) / _tree.nonzero(_tree.norm(x))
-        t = 0.25 / _tree.nonzero(jnp.maximum(stiffness, slope))
+        stiffness = trees.norm(hessian(probe)) / trees.norm(probe)
+        slope = trees.norm(gradient) / trees.nonzero(trees.norm(x))
+        t = 0.25 / trees.nonzero(jnp.maximum(stiffness, slope))
         return jax.lax.stop_gradient(t if self.convex else t * jnp.finfo(x.dtype).eps)
 
     def newton_system(

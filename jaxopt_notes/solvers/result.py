@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_notes._results import HasStatus, Status, result
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core.results import HasStatus, Status, result
+from jaxopt_notes._core.trees import Tree
 
 _HEADLINES = {
     Status.SUCCESS: "Solved",

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.linalg.lanczos import Product
 from jaxopt_notes.solvers.regions import Function, NewtonSystem, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
@@ -43,7 +43,7 @@ class Surface(NamedTuple):
         """At the nearest point of the region. The value includes the penalty, the gradient not."""
         x = self.region.enter(x)
         value, gradient = jax.value_and_grad(self.value)(x)
-        value = _tree.plus(value.astype(x.dtype), self.region.penalty(x))
+        value = trees.plus(value.astype(x.dtype), self.region.penalty(x))
         return Sample(x, value, self.region.felt(x, gradient))
 
     def scaled(self, root: jax.Array) -> "Surface":
@@ -86,7 +86,7 @@ def _by_differences(gradient: Product, x: jax.Array, eps: float, region: Region)
     # One call at a time, since a function without second derivatives often has no batching rule.
     @jax.custom_batching.sequential_vmap
     def product(v: jax.Array) -> jax.Array:
-        h = reach / _tree.nonzero(abs(v).max())
+        h = reach / trees.nonzero(abs(v).max())
         ends = [region.inset(centre + sign * h * v, 0 * reach) for sign in (1, -1)]
         ahead, behind = jax.lax.map(gradient, jnp.stack(ends))
         return (ahead - behind) / (2 * h)
@@ -105,9 +105,9 @@ class OverTrees(NamedTuple):
 
     def check_whole(self, tree: Tree) -> None:
         """The solver's own Newton steps would move a leaf that the method leaves out."""
-        for path, _ in jax.tree.leaves_with_path(_tree.without(self.coordinates.model, tree)):
+        for path, _ in jax.tree.leaves_with_path(trees.without(self.coordinates.model, tree)):
             raise ValueError(
-                f"the method leaves out leaf '{_tree.name_of(path)}'; a solver needs one method "
+                f"the method leaves out leaf '{trees.name_of(path)}'; a solver needs one method "
                 "for all that it varies, so choose those leaves with minimize(..., only=)"
             )
 
@@ -155,14 +155,14 @@ def search_rule(
 
     def start(params: Tree) -> Landing:
         x = Coordinates(params).flat(params)
-        point, grad = (_tree.each(jnp.zeros_like, params) for _ in range(2))
+        point, grad = (trees.each(jnp.zeros_like, params) for _ in range(2))
         return Landing(point, grad, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), init(x))
 
     def update(updates: Tree, state: Landing, params: Tree, **extra: Any) -> tuple[Tree, Landing]:
         coordinates, surface, x = _context(params, extra)
         if "value" not in extra or "grad" not in extra:
             raise TypeError("this method needs update(..., value=, grad=, value_fn=)")
-        here = Sample(x, _tree.cast(extra["value"], x.dtype), coordinates.flat(extra["grad"]))
+        here = Sample(x, trees.cast(extra["value"], x.dtype), coordinates.flat(extra["grad"]))
         memory, there, evaluations = search(state.memory, surface, here, coordinates.flat(updates))
         landing = Landing(
             params=coordinates.tree(there.x),

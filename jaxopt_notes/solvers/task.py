@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _data, _models, _tree
-from jaxopt_notes._coordinates import Coordinates
-from jaxopt_notes._objective import checked_scalar, split
-from jaxopt_notes._select import Selection, spread
-from jaxopt_notes._tree import Path, Tree, each
+from jaxopt_notes._core import _data, trees
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.select import Selection, spread
+from jaxopt_notes._core.trees import Path, Tree, each
+from jaxopt_notes._objective import models
+from jaxopt_notes._objective.objective import checked_scalar, split
 from jaxopt_notes.solvers.regions import Box, Proximal, Region
 from jaxopt_notes.solvers.result import Result
 
@@ -33,7 +34,7 @@ class Task(NamedTuple):
         if not callable(fn):
             raise TypeError(f"expected a function, not {fn!r}")
         args = args if type(args) is tuple else (args,)
-        start, fixed = split(_models.untied(x0), only)
+        start, fixed = split(models.untied(x0), only)
         bounds = None if bounds is None else _checked_bounds(bounds, start)
         return cls(fn, start, fixed, tuple(map(_data.with_arrays, args)), bounds)
 
@@ -65,15 +66,15 @@ class Task(NamedTuple):
             return within
         return Proximal(
             lambda x, t: flat(penalty.prox(tree(x), t)),
-            lambda x: _tree.cast(penalty(tree(x)), x.dtype),
+            lambda x: trees.cast(penalty(tree(x)), x.dtype),
             within,
             getattr(penalty, "convex", True),
         )
 
     def at(self, fn: Callable[..., Any], x: jax.Array) -> Any:
         """Another function of the same arguments."""
-        model = _models.tied(_tree.merge(self.coordinates.tree(x), self.fixed))
-        return fn(_models.for_evaluation(model), *self.args)
+        model = models.tied(trees.merge(self.coordinates.tree(x), self.fixed))
+        return fn(models.for_evaluation(model), *self.args)
 
     def __call__(self, x: jax.Array) -> Any:
         return self.at(self.fn, x)
@@ -87,7 +88,7 @@ class Task(NamedTuple):
 
     def whole(self, found: Result) -> Result:
         """A result for the moving leaves, with the other leaves put back."""
-        return replace(found, params=_models.tied(_tree.merge(found.params, self.fixed)))
+        return replace(found, params=models.tied(trees.merge(found.params, self.fixed)))
 
 
 def _checked_bounds(bounds: Any, start: Tree) -> tuple[Tree, Tree]:
@@ -100,15 +101,15 @@ def _checked_bounds(bounds: Any, start: Tree) -> tuple[Tree, Tree]:
     lower, upper = _side(bounds[0], -np.inf, start), _side(bounds[1], np.inf, start)
 
     def check(path: Path, x: jax.Array, low: Any, high: Any) -> None:
-        name = _tree.name_of(path)
-        if _tree.is_complex(x):
+        name = trees.name_of(path)
+        if trees.is_complex(x):
             raise TypeError(f"leaf '{name}' is complex, so it cannot have bounds")
         for bound in low, high:
             if np.ndim(bound) > x.ndim or any(
                 n not in (1, m) for n, m in zip(np.shape(bound)[::-1], x.shape[::-1], strict=False)
             ):
-                _tree.check_shape(path, "bound", bound, x)
-        if _tree.is_traced((low, high)):
+                trees.check_shape(path, "bound", bound, x)
+        if trees.is_traced((low, high)):
             return
         low, high = np.asarray(low), np.asarray(high)
         if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
@@ -125,11 +126,11 @@ def _is_sequence(node: Any) -> bool:
 
 def _side(bound: Tree, absent: float, start: Tree) -> Tree:
     """One bound for each moving leaf, where ``None`` stands for no bound."""
-    bound = jax.tree.map(lambda b: absent if b is None else b, bound, is_leaf=_tree.is_none)
+    bound = jax.tree.map(lambda b: absent if b is None else b, bound, is_leaf=trees.is_none)
     bound = jax.tree.map(lambda b: float(b) if type(b) is int else b, bound)
     if len({jax.tree.structure(bound), jax.tree.structure(start)}) > 1:
         bound = jax.tree.map(
-            lambda b: (jnp if _tree.is_traced(b) else np).asarray(b), bound, is_leaf=_is_sequence
+            lambda b: (jnp if trees.is_traced(b) else np).asarray(b), bound, is_leaf=_is_sequence
         )
     try:
         return spread(bound, start)

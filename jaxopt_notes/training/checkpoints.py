@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_notes import _checks, _tree
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes.training import identity
 from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.steps import Progress
@@ -45,13 +45,13 @@ class Checkpoints:
         target = args.StandardRestore(_stored(fresh, rows))
         arrays = self._read(number, "arrays", target)
 
-        def restored(path: _tree.Path, like: jax.Array) -> jax.Array:
+        def restored(path: trees.Path, like: jax.Array) -> jax.Array:
             if not like.size:
                 return like
             x = arrays[_label(path)]
             return (
                 jax.random.wrap_key_data(x, impl=jax.random.key_impl(like))
-                if _tree.is_key(like)
+                if trees.is_key(like)
                 else x
             )
 
@@ -112,14 +112,14 @@ class Checkpoints:
         self.saved, self.due_at = position, now + _WORK_PER_SAVE * (now - began)
 
 
-def _label(path: _tree.Path) -> str:
+def _label(path: trees.Path) -> str:
     return jax.tree_util.keystr(path).replace("/", "|")
 
 
 def _stored(progress: Progress, table: np.ndarray) -> dict[str, Any]:
     """Plain arrays by name. Orbax refuses empty ones."""
     arrays = {
-        _label(path): jax.random.key_data(x) if _tree.is_key(x) else x
+        _label(path): jax.random.key_data(x) if trees.is_key(x) else x
         for path, x in jax.tree.leaves_with_path(progress)
     }
     return {name: x for name, x in {**arrays, "history": table}.items() if x.size}
@@ -142,7 +142,7 @@ def opened(directory: Any, every: Any, plan: Plan) -> Iterator[Checkpoints | Non
     except ModuleNotFoundError as error:
         error.add_note("checkpoint= needs the 'checkpoints' extra: pip install '.[checkpoints]'")
         raise
-    every = None if every is None else _checks.count("checkpoint_every", every)
+    every = None if every is None else checks.count("checkpoint_every", every)
     store = Checkpoints(orbax.checkpoint, directory, every, plan)
     with contextlib.closing(store.manager):
         yield store

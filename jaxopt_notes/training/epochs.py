@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._convolutions import with_fast_convolutions
-from jaxopt_notes._data import Batches
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import trees
+from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 from jaxopt_notes.curvature.evidence import spectrum_ends
 from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.training.steps import Best, Job, Progress, Snapshot, select, start, step
@@ -88,15 +88,15 @@ def _close(progress: Progress, job: Job, scores: Any = None) -> tuple[Progress, 
     """End an epoch, and give its row of the history in the order of ``History.of``."""
     scores = _scores_in_memory(progress, job) if scores is None else scores
     model, best = progress.evaluated, progress.best
-    numbers = _tree.float_arrays((job.narrowed(model.params), model.state))
-    finite = progress.finite & _tree.all_finite(numbers)
+    numbers = trees.float_arrays((job.narrowed(model.params), model.state))
+    finite = progress.finite & trees.all_finite(numbers)
     if best is not None and job.patience is not None:
         challenged = _challenged(best, model, scores[0], progress.epochs, job.patience.min_delta)
         best = select(finite, challenged, best)
     row = jnp.hstack(
         [
             progress.losses[0] / progress.losses[1],
-            _tree.sqrt(progress.norms[0] / progress.norms[1]),
+            trees.sqrt(progress.norms[0] / progress.norms[1]),
             learning_rate_at(job.optimizer, progress.steps - 1),
             _eigenvalues(job, model) if job.eigenvalues else jnp.zeros(0),
             scores,

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxopt_notes._checks import Seed
-from jaxopt_notes._objective import Loss
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Loss
 from jaxopt_notes.training.checkpoints import opened
 from jaxopt_notes.training.interrupts import deferred_interrupt
 from jaxopt_notes.training.plan import Plan, planned

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _tree
-from jaxopt_notes._compile import precise
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.steps import Job
 from jaxopt_notes.transforms import apply_updates
@@ -25,7 +25,7 @@ _ROUNDINGS = 1000  # by which the numbers from other hardware may differ, up to 
 def of(plan: Plan) -> dict[str, Any]:
     """A description that JSON can hold. Its keys complete "the checkpoint is of another …"."""
     job, batches = plan.job, plan.job.objective.batches
-    wide = jax.eval_shape(lambda: each(_tree.widen, plan.params))
+    wide = jax.eval_shape(lambda: each(trees.widen, plan.params))
     eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(plan.params))
     streamed = plan.data is not None
     settings = {
@@ -37,7 +37,7 @@ def of(plan: Plan) -> dict[str, Any]:
         "precision": str(jnp.result_type(float)),
     }
     texts = {
-        "model": _shapes(_tree.merge(plan.params, job.objective.fixed)),
+        "model": _shapes(trees.merge(plan.params, job.objective.fixed)),
         "optimizer": {
             "its recipe": re.sub(r"\s+| at 0x\w+", " ", repr(job.optimizer)),
             **_shapes(jax.eval_shape(job.optimizer.init, wide)),
@@ -71,7 +71,7 @@ def difference(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
 
 def _shapes(tree: Tree) -> dict[str, str]:
     return {
-        f"'{_tree.name_of(path)}'": f"{jax.dtypes.canonicalize_dtype(x.dtype, True)}{list(x.shape)}"
+        f"'{trees.name_of(path)}'": f"{jax.dtypes.canonicalize_dtype(x.dtype, True)}{list(x.shape)}"
         for path, x in jax.tree.leaves_with_path(tree)
         if hasattr(x, "shape")
     }
@@ -82,10 +82,10 @@ def _made_up(job: Job, params: Tree, salt: int) -> Tree:
     salts = iter(range(salt << 16, (salt + 1) << 16))
 
     def noise(x: jax.Array) -> jax.Array:
-        bits = _tree.scrambled(_tree.scrambled(jnp.arange(x.size, dtype=np.uint32)) + next(salts))
+        bits = trees.scrambled(trees.scrambled(jnp.arange(x.size, dtype=np.uint32)) + next(salts))
         fan = x.size // max(x.shape[-1], 1) if x.ndim > 1 else 1
         values = (bits.reshape(x.shape) / 2.0**31 - 1) / max(fan, 1) ** 0.5
-        return values.astype(_tree.widen(x).dtype)
+        return values.astype(trees.widen(x).dtype)
 
     return job.objective.layout.like_params(each(noise, params))
 
@@ -100,7 +100,7 @@ def _loss_trial(job: Job, params: Tree) -> jax.Array:
 
     def on(batch: Tree) -> jax.Array:
         value, grads = jax.value_and_grad(loss)(_made_up(job, params, 1), batch)
-        return jnp.array([value, _tree.norm(grads)], float)
+        return jnp.array([value, trees.norm(grads)], float)
 
     return objective.layout.replicated(objective.mean(on, jnp.zeros(2)))
 
@@ -112,14 +112,14 @@ def _optimizer_trial(job: Job, params: Tree) -> jax.Array:
 
     def bowl(x: Tree) -> jax.Array:
         way = each(jnp.subtract, x, center)
-        return _tree.dot(way, way).astype(float) / 2
+        return trees.dot(way, way).astype(float) / 2
 
     def step(carry: tuple[Tree, Any], size: jax.Array) -> tuple[tuple[Tree, Any], jax.Array]:
         x, state = carry
-        grads = each(lambda x, c: _tree.in_precision_of(size, x) * (x - c), x, center)
+        grads = each(lambda x, c: trees.in_precision_of(size, x) * (x - c), x, center)
         extras = {"value": bowl(x), "grad": grads, "value_fn": bowl, "full_value_fn": bowl}
         updates, state = job.optimizer.update(grads, state, x, **extras)
-        return (apply_updates(x, updates), state), _tree.norm(updates).astype(float)
+        return (apply_updates(x, updates), state), trees.norm(updates).astype(float)
 
     x = _made_up(job, params, 1)
     lengths = jax.lax.scan(step, (x, job.optimizer.init(x)), jnp.array([1, 0.1, 3, 0.01]))[1]

@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxopt_notes import _checks, _data, _tree
-from jaxopt_notes._checks import Seed
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._convolutions import with_fast_convolutions
-from jaxopt_notes._data import Batches
-from jaxopt_notes._objective import Function, Loss, Objective, placed
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._core.xla_cpu import with_fast_convolutions
+from jaxopt_notes._objective.objective import Function, Loss, Objective, placed
+from jaxopt_notes._objective.streams import PLACEHOLDER, Stream, as_stream
 from jaxopt_notes.training.epochs import advance, all_epochs
 from jaxopt_notes.training.run import History, Run, columns_of
 from jaxopt_notes.training.steps import Job, Patience, Progress, start
-from jaxopt_notes.training.streams import PLACEHOLDER, Stream, as_stream
 from jaxopt_notes.transforms import chain, proximal
 from jaxopt_notes.transforms.packing import packed_if_faster
 from jaxopt_notes.transforms.value import Link
@@ -54,12 +54,12 @@ class Plan(NamedTuple):
 
     def begin(self) -> Progress | None:
         """The start, with the loop compiled; or ``None`` under ``jit``, ``vmap`` and ``grad``."""
-        if _tree.is_traced((self.job, self.params)):
+        if trees.is_traced((self.job, self.params)):
             return None
         progress = start(self.job, self.params)
-        if not (self.is_streamed or _tree.is_traced(progress)):
+        if not (self.is_streamed or trees.is_traced(progress)):
             progress = self.advance(progress, 0, 0)[0]  # the loss may hold tracers
-        return None if _tree.is_traced(progress) else progress
+        return None if trees.is_traced(progress) else progress
 
     def run_traced(self) -> Run:
         """All epochs as one compiled loop."""
@@ -106,8 +106,8 @@ def planned(
         raise ValueError("patience needs validation data, whose loss it watches")
     if eigenvalues and stream:
         raise ValueError("eigenvalues needs the training data in memory, not a stream")
-    accumulate = _checks.count("accumulate", accumulate)
-    per_step = None if batch_size is None else _checks.count("batch_size", batch_size) * accumulate
+    accumulate = checks.count("accumulate", accumulate)
+    per_step = None if batch_size is None else checks.count("batch_size", batch_size) * accumulate
 
     held = PLACEHOLDER if stream else data
     objective, moving = Objective.of(loss, params, held, per_step, mesh=mesh, lengths=lengths[0])
@@ -119,15 +119,15 @@ def planned(
     job = Job(
         objective=objective,
         optimizer=packed_if_faster(optimizer, moving) if packing else optimizer,
-        dtypes=_tree.each(lambda x: x.dtype, moving),
-        key=objective.layout.put(_checks.as_key("seed", seed)),
+        dtypes=trees.each(lambda x: x.dtype, moving),
+        key=objective.layout.put(checks.as_key("seed", seed)),
         batch_size=objective.batches.resized(batch_size).size,
         validation=None if validation_stream else validation,
         metrics=_as_metrics(metrics, data is not None),
         patience=None if patience is None else _as_patience(patience, min_delta),
         eigenvalues=bool(eigenvalues),
     )
-    epochs = _checks.count("epochs", epochs, minimum=0)
+    epochs = checks.count("epochs", epochs, minimum=0)
     return Plan(job, moving, epochs, stream, validation_stream, accumulate)
 
 
@@ -138,5 +138,5 @@ def _as_metrics(metrics: Any, has_data: bool) -> dict[str, Function]:
 
 
 def _as_patience(patience: Any, min_delta: Any) -> Patience:
-    epochs = np.int32(_checks.count("patience", patience))
-    return Patience(epochs, _checks.non_negative("min_delta", min_delta))
+    epochs = np.int32(checks.count("patience", patience))
+    return Patience(epochs, checks.non_negative("min_delta", min_delta))

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _data
-from jaxopt_notes._data import Batches
-from jaxopt_notes._results import Status
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import _data
+from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.training import epochs
 from jaxopt_notes.training.checkpoints import Checkpoints
 from jaxopt_notes.training.plan import MOST_PER_ROUND, Plan

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes import _tree
-from jaxopt_notes._results import HasStatus, Status, result
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.results import HasStatus, Status, result
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.training.epochs import is_running
 from jaxopt_notes.training.steps import Job, Progress, select
 
@@ -107,7 +107,7 @@ class Run(HasStatus):
     def _final(self, values: Any) -> Any:
         if values is None:
             return None
-        xp = jnp if _tree.is_traced(self) else np
+        xp = jnp if trees.is_traced(self) else np
         padded = xp.concatenate(
             [values, xp.full((*values.shape[:-1], 1), np.nan, values.dtype)], -1
         )

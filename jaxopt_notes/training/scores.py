@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._convolutions import with_fast_convolutions
-from jaxopt_notes._devices import Layout
-from jaxopt_notes._objective import Loss, Objective
-from jaxopt_notes._results import result
-from jaxopt_notes._tree import Tree
-from jaxopt_notes.training.streams import as_stream
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.results import result
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._core.xla_cpu import with_fast_convolutions
+from jaxopt_notes._objective.devices import Layout
+from jaxopt_notes._objective.objective import Loss, Objective
+from jaxopt_notes._objective.streams import as_stream
 
 
 @result

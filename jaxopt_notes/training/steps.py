@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _models, _tree
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._data import Batches
-from jaxopt_notes._models import State
-from jaxopt_notes._objective import Function, Objective
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective import models
+from jaxopt_notes._objective.models import State
+from jaxopt_notes._objective.objective import Function, Objective
 from jaxopt_notes.transforms import Transformation, apply_updates, evaluation_params
 
 # At every step, the gradient's norm would slow a small model by a tenth, and a copy of the
@@ -40,7 +41,7 @@ class Job(NamedTuple):
     eigenvalues: bool
 
     def narrowed(self, params: Tree) -> Tree:
-        return each(_tree.cast, params, self.dtypes)
+        return each(trees.cast, params, self.dtypes)
 
 
 class Snapshot(NamedTuple):
@@ -82,15 +83,15 @@ class Progress(NamedTuple):
 
 def select(flag: Any, yes: Tree, no: Tree) -> Tree:
     """``choose``, which leaves concrete results on the host."""
-    if not _tree.is_traced(flag):
+    if not trees.is_traced(flag):
         return yes if flag else no
-    return _tree.choose(flag, yes, no)
+    return trees.choose(flag, yes, no)
 
 
 @compiled
 def start(job: Job, params: Tree) -> Progress:
     """A beginning with buffers of its own, which can be donated."""
-    model = Snapshot(each(_tree.widen, params), _models.state_of(job.objective.fixed))
+    model = Snapshot(each(trees.widen, params), models.state_of(job.objective.fixed))
     zero, highest = jnp.int32(0), jnp.full((), jnp.inf, float)
     progress = Progress(
         model=model,
@@ -114,7 +115,7 @@ Measure = Callable[[Tree, State, Tree, Any], tuple[Tree, State]]
 
 def _value(job: Job, params: Tree, state: State, batch: Tree, key: Any) -> tuple[jax.Array, State]:
     value, state = job.objective.with_state(state).in_training(job.narrowed(params), batch, key)
-    return _tree.cast(value, float), state
+    return trees.cast(value, float), state
 
 
 def _value_and_gradient(job: Job, *arguments: Any) -> tuple[tuple[jax.Array, Tree], State]:
@@ -177,7 +178,7 @@ def step(
         losses=progress.losses + weight.astype(float) * jnp.stack([value, 1]),
         norms=jax.lax.cond(
             sampled,
-            lambda: progress.norms + jnp.stack([_tree.dot(grads, grads).astype(float), 1]),
+            lambda: progress.norms + jnp.stack([trees.dot(grads, grads).astype(float), 1]),
             lambda: progress.norms,
         ),
         batches=progress.batches + 1,
@@ -192,7 +193,7 @@ def _fallback(job: Job, progress: Progress, finite: jax.Array, sampled: jax.Arra
     model, earlier = jax.lax.stop_gradient((progress.model, progress.fallback))
 
     def keep(new: jax.Array, seen: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(finite & jnp.isfinite(seen) if _tree.is_float(seen) else finite, new, old)
+        return jnp.where(finite & jnp.isfinite(seen) if trees.is_float(seen) else finite, new, old)
 
     def renew(_: Any, old: Snapshot) -> Snapshot:
         return jax.tree.map(keep, model, model._replace(params=job.narrowed(model.params)), old)

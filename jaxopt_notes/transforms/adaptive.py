@@ -7,15 +7,15 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks
-from jaxopt_notes._tree import abs_square, in_precision_of
+from jaxopt_notes._core import checks
+from jaxopt_notes._core.trees import abs_square, in_precision_of
 from jaxopt_notes.transforms.algebra import chain, modulated, parallel, pointwise, ratio, timed
 from jaxopt_notes.transforms.moments import bias_correction, mean_square, momentum
 from jaxopt_notes.transforms.scaling import identity, root, times
 from jaxopt_notes.transforms.settings import Decay, DType, Flag, Forgetting, NonNegative
 from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
 
-Threshold = Annotated[Any, _checks.Range(4, math.inf)]
+Threshold = Annotated[Any, checks.Range(4, math.inf)]
 
 
 @piece

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._tree import Path, Tree, each, is_complex
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Path, Tree, each, is_complex
 from jaxopt_notes.transforms.elementwise import unless_elementwise
 from jaxopt_notes.transforms.rules import Role, Rule, counted, made_of, outdated
 from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
@@ -168,7 +168,7 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
     """
 
     def wide_step(memory: Any, x: jax.Array) -> tuple[Any, Any]:
-        return step(jax.tree.map(lambda m: _tree.widen(m) if _tree.is_float(m) else m, memory), x)
+        return step(jax.tree.map(lambda m: trees.widen(m) if trees.is_float(m) else m, memory), x)
 
     def start(param: jax.Array) -> Any:
         if callable(initial):
@@ -184,26 +184,26 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
         def store(old: jax.Array, new: Any) -> jax.Array:
             if jnp.shape(new) != old.shape or (is_complex(new) and not is_complex(old)):
                 raise ValueError(
-                    f"the gradient for leaf '{_tree.name_of(path)}' is {jax.typeof(x)}, which "
+                    f"the gradient for leaf '{trees.name_of(path)}' is {jax.typeof(x)}, which "
                     f"would turn its state from {jax.typeof(old)} into {jax.typeof(new)}"
                 )
-            return _tree.cast(new, old.dtype)
+            return trees.cast(new, old.dtype)
 
         try:
             new, y = step(memory, x)
         except (TypeError, ValueError) as error:
-            error.add_note(f"while updating leaf '{_tree.name_of(path)}'")
+            error.add_note(f"while updating leaf '{trees.name_of(path)}'")
             raise
         new = jax.tree.map(store, memory, new)
-        _tree.check_shape(path, "gradient", x, y)
+        trees.check_shape(path, "gradient", x, y)
         return new, y
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         structure: Any
-        inputs, structure = jax.tree.flatten_with_path(updates, is_leaf=_tree.is_none)
+        inputs, structure = jax.tree.flatten_with_path(updates, is_leaf=trees.is_none)
         memories = structure.flatten_up_to(state)
         # Traced for each shape, not for each leaf. An eager call would compile it every time.
-        by_shape = jax.jit(wide_step, inline=True) if _tree.is_traced(updates) else wide_step
+        by_shape = jax.jit(wide_step, inline=True) if trees.is_traced(updates) else wide_step
         pairs = [advance(by_shape, *leaf, m) for leaf, m in zip(inputs, memories, strict=True)]
         return structure.unflatten(y for _, y in pairs), structure.unflatten(m for m, _ in pairs)
 
@@ -230,7 +230,7 @@ def modulated(step: Callable[[Any], tuple[Any, Callable[[Any], Any]]], initial: 
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         memory, fn = step(state)
-        return each(fn, updates), jax.tree.map(_tree.in_precision_of, memory, state)
+        return each(fn, updates), jax.tree.map(trees.in_precision_of, memory, state)
 
     return Rule(init, update, obstacle=unless_elementwise(lambda x: step(init(x))[1](x)))
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.algebra import recurrence
 from jaxopt_notes.transforms.rules import Role, Rule
 from jaxopt_notes.transforms.scaling import times
@@ -26,7 +26,7 @@ class Average(NamedTuple):
 @piece
 def averaging(
     rate: NonNegative,
-    b1: Annotated[Any, _checks.fraction] = 0.9,
+    b1: Annotated[Any, checks.fraction] = 0.9,
     power: NonNegative = 2.0,
     dtype: DType = None,
 ) -> Rule:
@@ -60,8 +60,8 @@ def averaging(
 
     def update(steps: Tree, state: Average, params: Tree, **_: Any) -> tuple[Tree, Average]:
         largest = jnp.maximum(state.largest_rate, rate)
-        total = 1 + state.total_weight * (state.largest_rate / _tree.nonzero(largest)) ** power
+        total = 1 + state.total_weight * (state.largest_rate / trees.nonzero(largest)) ** power
         steps, lead = leading(1 / total).update(steps, state.lead, params)
-        return steps, Average(lead, *map(_tree.in_precision_of, (b1, largest, total), state[1:]))
+        return steps, Average(lead, *map(trees.in_precision_of, (b1, largest, total), state[1:]))
 
     return packable(Rule(init, update, Role.AVERAGE))

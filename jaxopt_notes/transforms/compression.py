@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxopt_notes import _tree
-from jaxopt_notes._tree import Path, Tree, name_of
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Path, Tree, name_of
 from jaxopt_notes.transforms.eigenbasis import Bases
 from jaxopt_notes.transforms.evaluation import AVERAGES
 from jaxopt_notes.transforms.probing import Snapshot
@@ -40,7 +40,7 @@ def _noise(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
     Neighbours need not be independent for rounding to be unbiased, so one hash serves them all.
     """
-    noise = _tree.scrambled(seed)
+    noise = trees.scrambled(seed)
     for axis in range(len(shape)):
         stride = np.uint32(pow(_GOLDEN, axis + 1, 2**32))
         noise = noise + stride * jax.lax.broadcasted_iota(np.uint32, shape, axis)
@@ -104,7 +104,7 @@ def _by_parameter(state: Any, params: Tree) -> list[list[str]]:
 
     groups = collections.defaultdict(list)
     for path, leaf in jax.tree.leaves_with_path(state, lambda x: isinstance(x, _NEED_EVERY_DIGIT)):
-        if _tree.is_float(leaf) and not _tree.is_complex(leaf) and np.ndim(leaf):
+        if trees.is_float(leaf) and not trees.is_complex(leaf) and np.ndim(leaf):
             groups[owner(path, leaf.shape), leaf.shape].append(name_of(path))
     return [names for (path, _), names in groups.items() if path is not None]
 
@@ -126,7 +126,7 @@ def _revisable(step: Callable[[], Any]) -> tuple[Any, Callable[[Named], Tree]]:
         alone = {e.outvars[0] for e in body.eqns if len(e.outvars) == 1}
         variables = jax.tree.leaves_with_path(structure.unflatten(body.outvars)[1])
         given = {
-            variable: _tree.valued(exact, memories[name_of(path)].astype(exact.dtype))
+            variable: trees.valued(exact, memories[name_of(path)].astype(exact.dtype))
             for (path, variable), exact in zip(variables, jax.tree.leaves(state), strict=True)
             if name_of(path) in memories and isinstance(variable, core.Var) and variable in alone
         }
@@ -167,10 +167,10 @@ def compressed(optimizer: Link, key: Key = None) -> Rule:
             raise ValueError("this is not the state of a compressed optimizer")
         memories = _memories(state)
         whole = jax.tree.map_with_path(
-            lambda path, leaf: memories.get(name_of(path), leaf), state.rest, is_leaf=_tree.is_none
+            lambda path, leaf: memories.get(name_of(path), leaf), state.rest, is_leaf=trees.is_none
         )
         step = functools.partial(inner.update, updates, whole, params, **extra)
-        if not _tree.is_traced((updates, state)):  # tracing would compile its branches every time
+        if not trees.is_traced((updates, state)):  # tracing would compile its branches every time
             updates, exact = step()
             return updates, _stored(exact, state.pairs, state.singles, state.seed)
         exact, revised = _revisable(step)

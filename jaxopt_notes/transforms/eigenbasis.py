@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._tree import each
+from jaxopt_notes._core.trees import each
 from jaxopt_notes.transforms.algebra import recurrence, timed
 from jaxopt_notes.transforms.rules import Rule, when
 from jaxopt_notes.transforms.settings import Count, Decay, Flag

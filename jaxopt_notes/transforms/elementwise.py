@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxopt_notes._tree import is_traced
+from jaxopt_notes._core.trees import is_traced
 from jaxopt_notes.transforms.rules import Leaves
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_notes import _tree
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.averaging import Average
 from jaxopt_notes.transforms.packing import Layout, Packed
 from jaxopt_notes.transforms.rules import apply_updates
@@ -31,7 +31,7 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
     """
     if not _nodes(state, AVERAGES):
         return params
-    return apply_updates(params, _offsets(state, each(_tree.widen, _tree.movable(params))))
+    return apply_updates(params, _offsets(state, each(trees.widen, trees.movable(params))))
 
 
 def _nodes(state: Any, kinds: Any) -> list[Any]:
@@ -44,7 +44,7 @@ def _offsets(state: Any, params: Tree) -> Tree:
     offsets = each(lambda _: None, params)
     for node in _nodes(state, AVERAGES | Packed | Phases):
         if _nodes(node, AVERAGES):
-            offsets = _tree.merge(offsets, _offsets_in(node, params))
+            offsets = trees.merge(offsets, _offsets_in(node, params))
     return offsets
 
 
@@ -54,13 +54,13 @@ def _offsets_in(node: Any, params: Tree) -> Tree:
         return layout.unpack(_offsets(node.inner, layout.pack(params)))
     if isinstance(node, Phases):
         zeros = each(jnp.zeros_like, params)
-        first, second = (_tree.merge(_offsets(phase, params), zeros) for phase in node[1:])
+        first, second = (trees.merge(_offsets(phase, params), zeros) for phase in node[1:])
         return each(lambda a, b: jnp.where(node.switched, b, a), first, second)
 
     def offset(y: jax.Array, kept: Any) -> jax.Array | None:
-        if not _tree.is_array(kept):  # optax's mark for a leaf that is masked out
+        if not trees.is_array(kept):  # optax's mark for a leaf that is masked out
             return None
         lead = kept if isinstance(node, Average) else (kept - y) / node.b1
-        return (node.b1 - 1) * _tree.widen(lead)
+        return (node.b1 - 1) * trees.widen(lead)
 
     return each(offset, params, node.lead if isinstance(node, Average) else node.z)

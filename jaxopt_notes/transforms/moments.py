@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._tree import abs_square, plus
+from jaxopt_notes._core.trees import abs_square, plus
 from jaxopt_notes.transforms.algebra import modulated, recurrence
 from jaxopt_notes.transforms.scaling import at_least_tiny, root_of, times
 from jaxopt_notes.transforms.settings import (

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._compile import Skeleton, separate
-from jaxopt_notes._select import spread
-from jaxopt_notes._tree import Path, Tree, each
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import Skeleton, separate
+from jaxopt_notes._core.select import spread
+from jaxopt_notes._core.trees import Path, Tree, each
 from jaxopt_notes.transforms import printing
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.scaling import at_least_tiny, times
@@ -36,18 +36,18 @@ _PRESETS = {
 
 def _as_coefficients(name: str, value: Any) -> Any:
     if isinstance(value, str):
-        _checks.one_of(name, value, _PRESETS)
+        checks.one_of(name, value, _PRESETS)
         return _PRESETS[value]
     shape = jax.eval_shape(lambda: jnp.asarray(value)).shape
     if len(shape) not in (1, 2) or shape[-1] != 3:
         raise ValueError(f"{name} must have shape (3,) or (steps, 3), not {shape}")
     if len(shape) == 2:
         return tuple(_as_coefficients(name, row) for row in value)
-    return tuple(_checks.finite(name, x) for x in value)
+    return tuple(checks.finite(name, x) for x in value)
 
 
 def _as_norm(name: str, value: Any) -> str:
-    _checks.one_of(name, value, ("frobenius", "spectral", "aol", "schatten"))
+    checks.one_of(name, value, ("frobenius", "spectral", "aol", "schatten"))
     return value
 
 
@@ -63,7 +63,7 @@ class _Sides:
         axes = [int(axis) for side in (self.rows, self.columns) for axis in np.ravel(side)]
         if len({a % x.ndim for a in axes if -x.ndim <= a < x.ndim}) != len(axes):
             raise ValueError(
-                f"leaf '{_tree.name_of(path)}' of shape {x.shape} cannot have axes {self.rows} as "
+                f"leaf '{trees.name_of(path)}' of shape {x.shape} cannot have axes {self.rows} as "
                 f"its rows and {self.columns} as its columns"
             )
         last = range(x.ndim - len(axes), x.ndim)
@@ -106,7 +106,7 @@ class Matrices:
 
     def __call__(self, tree: Tree) -> Tree:
         labels = each(lambda _: "muon", self.sides(tree))
-        return _tree.merge(labels, each(lambda _: "adam", tree))
+        return trees.merge(labels, each(lambda _: "adam", tree))
 
     def __repr__(self) -> str:
         return f"Matrices({printing.render(self.numbers.fill(()))})"
@@ -126,10 +126,10 @@ def _on_matrices(fn: Callable[[jax.Array], jax.Array], axes: Matrices | None) ->
             if x is None or sides is None or not x.size:
                 return x
             stack, restore = sides.matrices(path, x)
-            return restore((by_shape if _tree.is_traced(x) else fn)(stack))
+            return restore((by_shape if trees.is_traced(x) else fn)(stack))
 
         found = (axes or Matrices.of("axes", None)).sides(updates if params is None else params)
-        return jax.tree.map_with_path(apply, updates, found, is_leaf=_tree.is_none), state
+        return jax.tree.map_with_path(apply, updates, found, is_leaf=trees.is_none), state
 
     return Rule(lambda params: (), update)
 
@@ -139,18 +139,18 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _length(x: jax.Array) -> jax.Array:
-    return _tree.sqrt(_tree.abs_square(x).sum((-2, -1), keepdims=True))
+    return trees.sqrt(trees.abs_square(x).sum((-2, -1), keepdims=True))
 
 
 def _normalized(x: jax.Array, norm: str, eps: Any) -> jax.Array:
     """``x``, scaled so that no singular value is above 1."""
-    unit = _tree.reciprocal_scale(abs(x).max((-2, -1), keepdims=True))
-    x = _tree.rescaled(x, unit)  # so that its squares neither overflow nor vanish
+    unit = trees.reciprocal_scale(abs(x).max((-2, -1), keepdims=True))
+    x = trees.rescaled(x, unit)  # so that its squares neither overflow nor vanish
     if norm in ("frobenius", "spectral"):
         size = _length(x) if norm == "frobenius" else jnp.linalg.norm(x, 2, (-2, -1), keepdims=True)
         return x / (size + at_least_tiny(eps * unit, x, power=0.5))
     gram = _product(x, x.mT.conj())
-    square = _tree.magnitude(gram).sum(-1, keepdims=True) if norm == "aol" else _length(gram)
+    square = trees.magnitude(gram).sum(-1, keepdims=True) if norm == "aol" else _length(gram)
     return x * jax.lax.rsqrt(jnp.maximum(square, at_least_tiny(1e-8 * unit**2, x)))
 
 

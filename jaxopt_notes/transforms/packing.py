@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_notes import _tree
-from jaxopt_notes._compile import compiled
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.rules import Leaves, Role, Rule, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
@@ -38,13 +38,13 @@ class Layout:
     """Which leaves of a tree are joined, and in what order. Equal shapes lie side by side."""
 
     def __init__(self, tree: Tree, sharded: Collection[str]) -> None:
-        found, structure = jax.tree.flatten_with_path(tree, is_leaf=_tree.is_none)
+        found, structure = jax.tree.flatten_with_path(tree, is_leaf=trees.is_none)
         self.structure: Any = structure
         self.paths = [path for path, _ in found]
         self.shapes = [np.shape(leaf) for _, leaf in found]
         groups = collections.defaultdict(list)
         for index, (path, leaf) in enumerate(found):
-            if _is_small(leaf) and not (sharded and _tree.name_of(path) in sharded):
+            if _is_small(leaf) and not (sharded and trees.name_of(path) in sharded):
                 groups[leaf.dtype.name].append(index)
         self.groups = {
             dtype: sorted(group, key=self.shapes.__getitem__)
@@ -68,7 +68,7 @@ class Layout:
             leaf, leaves[index] = leaves[index], None
             if leaf is None:
                 raise ValueError(
-                    f"leaf '{_tree.name_of(self.paths[index])}' has no gradient, but is packed "
+                    f"leaf '{trees.name_of(self.paths[index])}' has no gradient, but is packed "
                     "with others; to freeze it, use packed inside a partition"
                 )
             return jax.lax.reshape(leaf, (leaf.size,))
@@ -92,7 +92,7 @@ def _is_small(leaf: Any) -> bool:
 
 
 def _may_be_split(leaf: jax.Array) -> bool:
-    if not _tree.is_traced(leaf):
+    if not trees.is_traced(leaf):
         return not leaf.sharding.is_fully_replicated
     sharding = jax.typeof(leaf).sharding
     return sharding.mesh.size > 1 and bool(sharding.mesh.auto_axes or any(sharding.spec))
@@ -100,7 +100,7 @@ def _may_be_split(leaf: jax.Array) -> bool:
 
 def _sharded(params: Tree) -> dict[str, tuple[()]]:
     leaves = jax.tree.leaves_with_path(params)
-    return {_tree.name_of(path): () for path, x in leaves if _is_small(x) and _may_be_split(x)}
+    return {trees.name_of(path): () for path, x in leaves if _is_small(x) and _may_be_split(x)}
 
 
 def _split(vector: jax.Array, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
@@ -130,7 +130,7 @@ def _hidden_range(count: int, vector: jax.Array) -> list[Any]:
     if the offsets are variables. It sees through a barrier, though not through a branch.
     """
     numbers = [np.int32(i) for i in range(count)]
-    if count == 1 or jax.default_backend() != "cpu" or not _tree.is_traced(vector):
+    if count == 1 or jax.default_backend() != "cpu" or not trees.is_traced(vector):
         return numbers
     return jax.lax.cond(vector[0] == 0, lambda: numbers, lambda: numbers)
 
@@ -182,7 +182,7 @@ def packed_if_faster(optimizer: Link, params: Tree) -> Link:
 
     A loop hands over no buffers, so joining pays only for many tiny leaves with several memories.
     """
-    arrays = _tree.each(_tree.widen, _tree.float_arrays(params))
+    arrays = trees.each(trees.widen, trees.float_arrays(params))
     layout = Layout(arrays, _sharded(arrays))
     sizes = [math.prod(layout.shapes[i]) for group in layout.groups.values() for i in group]
     if len(sizes) < _FEWEST_IN_A_LOOP or np.mean(sizes) > _LARGEST_JOINED / 2:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import jax
 
-from jaxopt_notes import _tree
-from jaxopt_notes._select import first_match, spread
-from jaxopt_notes._tree import Path, Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.select import first_match, spread
+from jaxopt_notes._core.trees import Path, Tree, each
 from jaxopt_notes.transforms.rules import Rule, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
@@ -58,11 +58,11 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
 
     def check_covered(path: Path, leaf: Any, label: Hashable) -> None:
         if leaf is not None and label not in rules:
-            raise ValueError(f"none of {list(rules)} covers leaf '{_tree.name_of(path)}'")
+            raise ValueError(f"none of {list(rules)} covers leaf '{trees.name_of(path)}'")
 
     def init(params: Tree) -> dict[str, Any]:
         labels = labels_of(params)
-        jax.tree.map_with_path(check_covered, params, labels, is_leaf=_tree.is_none)
+        jax.tree.map_with_path(check_covered, params, labels, is_leaf=trees.is_none)
         return {str(key): rule.init(share(key, labels, params)) for key, rule in rules.items()}
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
@@ -73,6 +73,6 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
                 share(key, labels, updates), state[str(key)], share(key, labels, params), **extra
             )
             parts.append(part)
-        return functools.reduce(_tree.merge, parts), new
+        return functools.reduce(trees.merge, parts), new
 
     return made_of(rules.values(), init, update)._replace(obstacle=lambda leaves: "")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.algebra import recurrence, timed
 from jaxopt_notes.transforms.rules import Role, Rule, when
 from jaxopt_notes.transforms.settings import Count, Decay, Key

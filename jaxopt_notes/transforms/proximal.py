@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _tree
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.rules import Role, Rule, role_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
@@ -59,23 +59,23 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
         step, inner_state = inner.update(total, state["inner"], params, **extra)
 
         count = state["count"] + 1
-        steps = jnp.hypot(state["steps"], _tree.norm(step))
-        gradients = jnp.hypot(state["gradients"], _tree.norm(each(lambda _, g: g, step, total)))
-        eta = steps / _tree.nonzero(gradients) * (jnp.sqrt(count) if convex else 1)
+        steps = jnp.hypot(state["steps"], trees.norm(step))
+        gradients = jnp.hypot(state["gradients"], trees.norm(each(lambda _, g: g, step, total)))
+        eta = steps / trees.nonzero(gradients) * (jnp.sqrt(count) if convex else 1)
 
         def ahead(x: jax.Array, s: jax.Array, u: jax.Array) -> jax.Array:
-            return _tree.cast(x + (eta * s + u), x.dtype)
+            return trees.cast(x + (eta * s + u), x.dtype)
 
-        z = _tree.merge(each(ahead, params, slope, step), params)
+        z = trees.merge(each(ahead, params, slope, step), params)
         moved = penalty.prox(z, eta)
 
         def unless_still(u: jax.Array, new: jax.Array, old: Any) -> jax.Array:
-            return jnp.where(u.any(), _tree.cast(new, u.dtype), old)
+            return jnp.where(u.any(), trees.cast(new, u.dtype), old)
 
-        new_slope = each(lambda z, x: (z - x) / _tree.nonzero(eta), z, moved)
+        new_slope = each(lambda z, x: (z - x) / trees.nonzero(eta), z, moved)
         return each(lambda u, new, x: unless_still(u, new - x, u), step, moved, params), {
             "inner": inner_state,
-            "subgradient": _tree.merge(each(unless_still, step, new_slope, slope), slope),
+            "subgradient": trees.merge(each(unless_still, step, new_slope, slope), slope),
             "count": count,
             "steps": steps,
             "gradients": gradients,

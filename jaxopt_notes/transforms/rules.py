@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_notes import _tree
-from jaxopt_notes._tree import Path, Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Path, Tree, each
 
 
 class Role(enum.Flag):
@@ -127,7 +127,7 @@ def counted(build: Callable[[jax.Array], Rule]) -> Rule:
 
 def when(due: jax.Array, renew: Callable[[], Any], old: Any) -> Any:
     """``renew()`` if it is due, else ``old``. An eager ``cond`` would compile at every call."""
-    if _tree.is_traced(due):
+    if trees.is_traced(due):
         return jax.lax.cond(due, renew, lambda: old)
     return renew() if due else old
 
@@ -152,24 +152,24 @@ def adopted(foreign: Any) -> Rule:
 def thawed(updates: Tree, model: Tree) -> Tree:
     """``updates`` in the precision of ``model``, with zeros for the frozen leaves."""
     # x + (−0) is x bit for bit, whereas (−0) + 0 is +0.
-    zeros = each(lambda x: -jnp.zeros_like(x), _tree.without(model, updates))
-    return each(_tree.in_precision_of, _tree.merge(updates, zeros), model)
+    zeros = each(lambda x: -jnp.zeros_like(x), trees.without(model, updates))
+    return each(trees.in_precision_of, trees.merge(updates, zeros), model)
 
 
 def movable_gradients(grads: Tree, params: Tree | None) -> Tree:
     """The gradients that a rule should see, checked against the movable parameters."""
     if params is None:
-        return _tree.movable(grads)
+        return trees.movable(grads)
 
     def check(path: Path, grad: Any, param: Any) -> Any:
-        if param is None or not (_tree.is_float(grad) or _tree.is_integer(grad)):
+        if param is None or not (trees.is_float(grad) or trees.is_integer(grad)):
             return None
-        _tree.check_shape(path, "gradient or update", grad, param)
-        if _tree.is_complex(grad) and not _tree.is_complex(param):
-            raise TypeError(f"leaf '{_tree.name_of(path)}' is real, but its gradient is complex")
+        trees.check_shape(path, "gradient or update", grad, param)
+        if trees.is_complex(grad) and not trees.is_complex(param):
+            raise TypeError(f"leaf '{trees.name_of(path)}' is real, but its gradient is complex")
         return grad
 
-    return jax.tree.map_with_path(check, grads, params, is_leaf=_tree.is_none)
+    return jax.tree.map_with_path(check, grads, params, is_leaf=trees.is_none)
 
 
 def on_any_part(params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
@@ -177,8 +177,8 @@ def on_any_part(params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
 
     def completed(loss: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
         def whole(part: Tree) -> Tree:
-            narrow = each(lambda x, p: _tree.cast(x, _tree.float_dtype(p)), part, params)
-            return _tree.merge(narrow, params)
+            narrow = each(lambda x, p: trees.cast(x, trees.float_dtype(p)), part, params)
+            return trees.merge(narrow, params)
 
         return lambda part: loss(whole(part))
 
@@ -190,14 +190,14 @@ def run_wide(
     rule: Rule, grads: Tree, state: Any, params: Tree | None, **extra: Any
 ) -> tuple[Tree, Any]:
     """Run a rule in at least float32. A finished step comes back in its parameter's dtype."""
-    wide = each(_tree.widen, params)
-    grads = each(_tree.widen, grads)
+    wide = each(trees.widen, params)
+    grads = each(trees.widen, grads)
     if params is not None:
-        grads = each(lambda g, p: _tree.cast(g, p.dtype), grads, wide)
+        grads = each(lambda g, p: trees.cast(g, p.dtype), grads, wide)
     updates, state = rule.update(grads, state, wide, **extra)
     updates = thawed(updates, grads)
     if params is not None and Role.LEARNING_RATE in rule.role:
-        updates = each(lambda u, p: _tree.cast(u, _tree.float_dtype(p)), updates, params)
+        updates = each(lambda u, p: trees.cast(u, trees.float_dtype(p)), updates, params)
     return updates, state
 
 
@@ -209,10 +209,10 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     >>> jn.apply_updates({"w": jnp.ones(2), "step": 7}, {"w": jnp.array([1.0, 2.0]), "step": None})
     {'step': 7, 'w': Array([2., 3.], dtype=float32)}
     """
-    moving = _tree.movable(params)
+    moving = trees.movable(params)
     moved = each(
-        lambda update, param: _tree.cast(jnp.add(param, update), _tree.float_dtype(param)),
+        lambda update, param: trees.cast(jnp.add(param, update), trees.float_dtype(param)),
         movable_gradients(updates, moving),
         moving,
     )
-    return _tree.merge(moved, params)
+    return trees.merge(moved, params)

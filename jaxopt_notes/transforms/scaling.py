@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_notes import _tree
-from jaxopt_notes._select import chosen
-from jaxopt_notes._tree import Tree, each
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.select import chosen
+from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
 from jaxopt_notes.transforms.rules import Role, Rule, rate_of, when
 from jaxopt_notes.transforms.settings import Count, Key, Limit, Mask, NonNegative, Real
@@ -26,7 +26,7 @@ def times(factor: Any) -> Callable[[jax.Array], jax.Array]:
     """Multiplication of a leaf by ``factor``, in the leaf's precision."""
     if isinstance(factor, float):
         return lambda x: x if factor == 1 else factor * x
-    return lambda x: _tree.in_precision_of(factor, x) * x
+    return lambda x: trees.in_precision_of(factor, x) * x
 
 
 def at_least_tiny(eps: Any, x: jax.Array, power: float = 1) -> Any:
@@ -67,7 +67,7 @@ def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
     >>> print(jn.root(eps=0.5).update(9.0, ())[0])
     3.5
     """
-    return packable(pointwise(lambda x: _tree.plus(root_of(x, eps_root), eps)))
+    return packable(pointwise(lambda x: trees.plus(root_of(x, eps_root), eps)))
 
 
 @piece
@@ -89,9 +89,9 @@ def clip(max_delta: Limit) -> Link:
     """
 
     def clipped(x: jax.Array) -> jax.Array:
-        limit = _tree.in_precision_of(max_delta, x)
-        if _tree.is_complex(x):
-            return jnp.where(abs(x) > limit, limit * (x / _tree.nonzero(abs(x))), x)
+        limit = trees.in_precision_of(max_delta, x)
+        if trees.is_complex(x):
+            return jnp.where(abs(x) > limit, limit * (x / trees.nonzero(abs(x))), x)
         return jnp.clip(x, -limit, limit)
 
     return packable(pointwise(clipped))
@@ -104,7 +104,7 @@ def report_within(limit: Limit, interval: Count) -> Link:
     def at(t: jax.Array) -> Rule:
         def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
             def report() -> None:
-                within = _tree.total(each(lambda x: (abs(x) < limit).astype(float), updates))
+                within = trees.total(each(lambda x: (abs(x) < limit).astype(float), updates))
                 share = within / float(optax.tree.size(updates))
                 jax.debug.print("step {}: {:.3f} of the numbers are not clipped", t + 1, share)
 
@@ -153,7 +153,7 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
         if params is None:
             raise ValueError("weight decay needs the parameters: call update(grads, state, params)")
         decayed = each(lambda g, p: g + strength * p, updates, chosen(mask, params))
-        return _tree.merge(decayed, updates), state
+        return trees.merge(decayed, updates), state
 
     obstacle = None if mask is None else "weight_decay with a mask"
     return Rule(lambda params: (), update, Role.WEIGHT_DECAY, obstacle=lambda leaves: obstacle)
@@ -168,7 +168,7 @@ def clip_by_global_norm(max_norm: Limit) -> Rule:
     """
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        length, unit = _tree.norm_in_units(updates)
+        length, unit = trees.norm_in_units(updates)
         within = length <= max_norm / unit
         # Three factors, since their product can be out of range when the result is not.
         in_units, to_unit_length, to_limit = (
@@ -192,7 +192,7 @@ def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
     """
 
     def noise(t: jax.Array) -> Rule:
-        deviation = times(_tree.sqrt(eta / (t.astype(float) + 1) ** gamma))
+        deviation = times(trees.sqrt(eta / (t.astype(float) + 1) ** gamma))
 
         def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
             current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(key))

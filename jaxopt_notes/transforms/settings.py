@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks
-from jaxopt_notes._select import as_selection
+from jaxopt_notes._core import checks
+from jaxopt_notes._core.select import as_selection
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +34,7 @@ class Forgetting(NamedTuple):
 def _as_decay(name: str, value: Any) -> Forgetting:
     if isinstance(value, Forgetting):
         return value
-    return Forgetting(1 - _checks.Range(0, 1)(name, value))
+    return Forgetting(1 - checks.Range(0, 1)(name, value))
 
 
 class Schedulable(NamedTuple):
@@ -47,7 +47,7 @@ class Schedulable(NamedTuple):
 
     def at(self, name: str, schedule: Callable[[jax.Array], Any], step: jax.Array) -> Any:
         value = schedule(step)
-        if isinstance(value, jax.Array) and self.convert is not _checks.finite:
+        if isinstance(value, jax.Array) and self.convert is not checks.finite:
             # A compiled schedule that ends at 0 can overshoot it by a rounding error.
             value = jnp.where((value < 0) & (value > -1e-5), 0, value)
         return self.convert(name, value)
@@ -61,7 +61,7 @@ def _as_pair_of_decays(name: str, pair: Any) -> tuple[Any, Any]:
 
 
 def _as_limit(name: str, value: Any) -> Any:
-    return _checks.Range(0, math.inf, "[]")(name, value)
+    return checks.Range(0, math.inf, "[]")(name, value)
 
 
 def _as_limit_or_none(name: str, value: Any) -> Any:
@@ -70,13 +70,13 @@ def _as_limit_or_none(name: str, value: Any) -> Any:
 
 Decay = Annotated[Any, Schedulable(_as_decay)]
 Decays = Annotated[Any, _as_pair_of_decays]
-Real = Annotated[Any, Schedulable(_checks.finite)]
-NonNegative = Annotated[Any, Schedulable(_checks.non_negative)]
-Fraction = Annotated[Any, Schedulable(_checks.fraction)]
+Real = Annotated[Any, Schedulable(checks.finite)]
+NonNegative = Annotated[Any, Schedulable(checks.non_negative)]
+Fraction = Annotated[Any, Schedulable(checks.fraction)]
 Limit = Annotated[Any, Schedulable(_as_limit)]
 LimitOrNone = Annotated[Any, Schedulable(_as_limit_or_none)]
-Count = Annotated[int, _checks.count]
-Key = Annotated[Any, _checks.as_key]
+Count = Annotated[int, checks.count]
+Key = Annotated[Any, checks.as_key]
 Mask = Annotated[Any, as_selection]
 Flag = Annotated[bool, lambda name, value: bool(value)]
 DType = Annotated[Any, lambda name, value: jnp.dtype(value).name]

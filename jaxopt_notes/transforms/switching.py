@@ -5,8 +5,8 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes import _checks, _tree
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.algebra import chain, timed
 from jaxopt_notes.transforms.rules import Rule, made_of, rate_of, thawed
 from jaxopt_notes.transforms.scaling import Rate, learning_rate
@@ -25,7 +25,7 @@ class Phases(NamedTuple):
 def _either(switched: Any, first: Link, second: Link) -> Rule:
     """Run one of two transformations. The other costs nothing, and its state stands still."""
     before, after = rule_of(first), rule_of(second)
-    switched = _tree.cast(switched, bool)
+    switched = trees.cast(switched, bool)
 
     def init(params: Tree) -> Phases:
         return Phases(jnp.copy(switched), before.init(params), after.init(params))
@@ -41,7 +41,7 @@ def _either(switched: Any, first: Link, second: Link) -> Rule:
 
 
 @piece
-def switch(first: Link, second: Link, *, at: Annotated[Any, _checks.non_negative]) -> Link:
+def switch(first: Link, second: Link, *, at: Annotated[Any, checks.non_negative]) -> Link:
     """Take ``at`` steps with ``first``, then go on with ``second``, which starts afresh.
 
     >>> optimizer = jn.switch(jn.sgd(1.0), jn.sgd(0.5), at=1)
@@ -85,9 +85,9 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
         return {"phases": whole.init(params), "estimate": estimate}
 
     def observe(old: dict[str, jax.Array], step: Tree, grads: Tree) -> dict[str, jax.Array]:
-        length = _tree.nonzero(_tree.norm(step))
-        slope = -_tree.dot(_tree.each(lambda p: p / length, step), grads)
-        rate = length / _tree.nonzero(slope)
+        length = trees.nonzero(trees.norm(step))
+        slope = -trees.dot(trees.each(lambda p: p / length, step), grads)
+        rate = length / trees.nonzero(slope)
         mean, weight = decay.average(old["mean"], rate), decay.average(old["weight"], 1)
         settled = (old["weight"] > 0) & (mean > 0) & (abs(mean / weight - rate) < tolerance)
         new = {"mean": mean, "weight": weight, "settled": settled}
@@ -95,7 +95,7 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
 
     def update(grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         old = state["estimate"]
-        rule = phases(old["settled"], abs(old["mean"]) / _tree.nonzero(old["weight"]))
+        rule = phases(old["settled"], abs(old["mean"]) / trees.nonzero(old["weight"]))
         step, inner = rule.update(grads, state["phases"], params, **extra)
         new = jax.lax.cond(old["settled"], lambda: old, lambda: observe(old, step, grads))
         return step, {"phases": inner, "estimate": new}
@@ -124,8 +124,8 @@ def _rates(state: Any) -> dict[str, jax.Array]:
     found = {}
     for path, node in jax.tree.leaves_with_path(state, lambda x: isinstance(x, Rate | Phases)):
         if isinstance(node, Rate):
-            found[_tree.name_of(path)] = jax.tree.leaves(node)[0]
+            found[trees.name_of(path)] = jax.tree.leaves(node)[0]
         elif isinstance(node, Phases) and _rates(tuple(node)):
             before, after = (current_learning_rate(s) if _rates(s) else 0.0 for s in node[1:])
-            found[_tree.name_of(path)] = jnp.where(node.switched[...], after, before)
+            found[trees.name_of(path)] = jnp.where(node.switched[...], after, before)
     return found

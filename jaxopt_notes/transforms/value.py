@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
@@ -9,10 +10,11 @@ import cloudpickle
 import jax
 import optax
 
-from jaxopt_notes import _tree
-from jaxopt_notes._compile import Skeleton, compiled, separate
-from jaxopt_notes._tree import Tree
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import Skeleton, compiled, separate
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms import printing, rules
+from jaxopt_notes.transforms.migration import Unpickler
 from jaxopt_notes.transforms.rules import Role, Rule
 from jaxopt_notes.transforms.settings import Schedulable, Signature
 
@@ -58,7 +60,7 @@ class _Call(NamedTuple):
 
     def init(self, params: Tree) -> Any:
         """The state before the first step."""
-        return self.rule().init(_tree.each(_tree.widen, _tree.movable(params)))
+        return self.rule().init(trees.each(trees.widen, trees.movable(params)))
 
     def update(
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
@@ -66,14 +68,14 @@ class _Call(NamedTuple):
         """Transform ``updates``, which start as gradients, and advance the state."""
         if Role.OBJECTIVE in self.role and params is not None:
             extra = rules.on_any_part(params, extra)
-        params = _tree.movable(params)
+        params = trees.movable(params)
         grads = rules.movable_gradients(updates, params)
         # An eager call is compiled whole. But extra arguments can be fresh closures, each of which
         # would be compiled anew, and only a search is sure to need them.
-        direct = _tree.is_traced(grads) or (extra and Role.SEARCH not in self.role)
+        direct = trees.is_traced(grads) or (extra and Role.SEARCH not in self.role)
         run = _run if direct else _run_compiled
         moved, state = run(Transformation(self), grads, state, params, **extra)
-        return _tree.merge(moved, updates), state
+        return trees.merge(moved, updates), state
 
 
 def _run(
@@ -144,7 +146,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
 
 def _unpickle(payload: bytes) -> Transformation:
-    return cloudpickle.loads(payload)()
+    return Unpickler(io.BytesIO(payload)).load()()
 
 
 def rule_of(link: Link | Rule) -> Rule:

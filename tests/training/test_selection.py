@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_notes as jn
-from jaxopt_notes.training.splits import dealt
+from jaxopt_notes.training.selection.splits import dealt
 from tests.helpers import compilations
 from tests.training.line import START, TRAIN, VALIDATION, X, Y, absolute_error, loss
 

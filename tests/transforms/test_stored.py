@@ -16,7 +16,7 @@ from tests.fixtures.record_optimizers import START, by_path, stepped
 ARCHIVE = zipfile.Path(Path(__file__).parents[1] / "fixtures/optimizers_1.zip")
 
 
-@pytest.mark.parametrize("name", [file.stem for file in ARCHIVE.glob("*.pickle")])
+@pytest.mark.parametrize("name", [x.stem for x in ARCHIVE.iterdir() if x.suffix == ".pickle"])
 def test_a_pickled_optimizer_goes_on_from_its_stored_state(name):
     if name.startswith("code") and (ARCHIVE / "python").read_text() != sys.implementation.cache_tag:
         pytest.skip("bytecode of another Python")

@@ -1,0 +1,1 @@
+"""What every layer uses: trees, checks, compilation and results."""

@@ -1,0 +1,45 @@
+"""Trees of floats as single real vectors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxopt_notes._core import trees
+from jaxopt_notes._core.trees import Path, Tree, each
+
+
+class Coordinates(NamedTuple):
+    """The order of ``ravel_pytree`` for trees like ``model``, in float32 or wider.
+
+    A complex number has two coordinates, side by side.
+    """
+
+    model: Tree
+
+    @property
+    def size(self) -> int:
+        return sum(x.size * (1 + trees.is_complex(x)) for x in jax.tree.leaves(self.model))
+
+    def flat(self, tree: Tree) -> jax.Array:
+        """The vector of a tree. Leaves that are ``None`` in the model are left out."""
+        return ravel_pytree(self._real(tree))[0]
+
+    def tree(self, vector: jax.Array) -> Tree:
+        def restore(param: jax.Array, x: jax.Array) -> jax.Array:
+            return jax.lax.complex(x[..., 0], x[..., 1]) if trees.is_complex(param) else x
+
+        return each(restore, self.model, ravel_pytree(self._real(self.model))[1](vector))
+
+    def _real(self, tree: Tree) -> Tree:
+        def real(path: Path, param: jax.Array | None, x: jax.Array) -> jax.Array | None:
+            if param is None:
+                return None
+            trees.check_shape(path, "vector", x, param)
+            if trees.is_complex(x) and not trees.is_complex(param):
+                raise TypeError(f"leaf '{trees.name_of(path)}' is real, but the vector is complex")
+            x = trees.cast(x, trees.widen(param).dtype)
+            return jnp.stack([x.real, x.imag], -1) if trees.is_complex(x) else x
+
+        return jax.tree.map_with_path(real, self.model, tree, is_leaf=trees.is_none)

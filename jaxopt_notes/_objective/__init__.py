@@ -1,0 +1,1 @@
+"""A user's function, model, data and devices, read once."""

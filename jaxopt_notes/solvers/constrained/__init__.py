@@ -1,0 +1,1 @@
+"""Equalities and inequalities: solving with them, their duals, and judging a point."""

@@ -1,0 +1,148 @@
+"""Equalities h(x) = 0 and inequalities g(x) ≤ 0 as one vector, and their KKT conditions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_notes._core import _data, trees
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes.linalg.dense import column_lengths
+from jaxopt_notes.linalg.lanczos import irregular
+from jaxopt_notes.solvers.inspection import DENSE_UP_TO
+from jaxopt_notes.solvers.regions import Box, Function
+from jaxopt_notes.solvers.result import Multipliers
+from jaxopt_notes.solvers.task import Task
+
+_PROBES = 8
+
+Constraint = Callable[..., Tree] | list[Callable[..., Tree]] | None
+"""A function of ``(params, *args)`` that returns numbers in any tree; or a list of them."""
+
+
+class Given(NamedTuple):
+    """The user's functions."""
+
+    equalities: Any
+    inequalities: Any
+
+    @classmethod
+    def of(cls, equalities: Constraint, inequalities: Constraint) -> "Given":
+        for name, given in zip(cls._fields, (equalities, inequalities), strict=True):
+            if not all(map(callable, jax.tree.leaves(given, callable))):
+                raise TypeError(f"{name} must be a function or a list of functions, not {given!r}")
+        return cls(equalities, inequalities)
+
+    def __bool__(self) -> bool:
+        return bool(jax.tree.leaves(tuple(self), callable))
+
+    def values(self, *arguments: Any) -> tuple[Tree, Tree]:
+        def evaluate(fn: Callable[..., Tree]) -> Tree:
+            values = fn(*arguments)
+            if any(jnp.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(values)):
+                raise TypeError(
+                    "a constraint must return numbers, not a comparison: for a ≤ b or a = b, "
+                    "return a - b"
+                )
+            return each(trees.widen, values)
+
+        return jax.tree.map(evaluate, tuple(self), is_leaf=callable)
+
+
+class Constraints(NamedTuple):
+    """A task with its constraints c(x), the equalities first."""
+
+    task: Task
+    values: Function
+    equal: np.ndarray  # which entries are equalities
+    coordinates: Coordinates  # of the constraints' values, and so of their multipliers
+
+    @classmethod
+    def of(cls, task: Task, given: Given) -> "Constraints":
+        x0 = task.x0
+        shapes = jax.eval_shape(lambda x: task.at(given.values, x), x0)
+        if any(jnp.issubdtype(leaf, jnp.complexfloating) for leaf in jax.tree.leaves(shapes)):
+            raise TypeError("constraints must be real; return the real and imaginary parts apart")
+        coordinates = Coordinates(each(lambda leaf: np.zeros(leaf.shape, x0.dtype), shapes))
+        sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
+
+        def values(x: jax.Array) -> jax.Array:
+            return coordinates.flat(task.at(given.values, x)).astype(x.dtype)
+
+        return cls(task, values, np.repeat([True, False], sizes), coordinates)
+
+    def flat(self, multipliers: Multipliers) -> jax.Array:
+        """The vector of a user's multipliers."""
+        given = multipliers.equalities, multipliers.inequalities
+        return self.coordinates.flat(_shaped(given, self.coordinates.model))
+
+    def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return self.task.scalar(x) + y @ self.values(x)
+
+    def admissible(self, y: jax.Array) -> jax.Array:
+        return jnp.where(self.equal | (y > 0), y, 0)
+
+    def excess(self, x: jax.Array) -> jax.Array:
+        """By how much each constraint is violated."""
+        return abs(self.admissible(self.values(x)))
+
+    def reach(self, x: jax.Array, moves: jax.Array) -> jax.Array:
+        """How much each constraint changes if each variable moves that far (large x: roughly)."""
+        if x.size <= DENSE_UP_TO:
+            probes = jnp.eye(x.size, dtype=x.dtype)
+        else:
+            probes = irregular(jnp.tile(x, _PROBES)).reshape(_PROBES, -1) * (3 / _PROBES) ** 0.5
+        # The transpose of the reverse mode, since a custom_vjp has no forward mode.
+        values, pull_back = jax.vjp(self.values, x)
+        push = jax.linear_transpose(lambda y: pull_back(y)[0], values)
+        return column_lengths(jax.vmap(lambda v: push(v)[0])(probes * moves))
+
+    def shortfall(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """The excess; and for an inequality with a multiplier, also its slack."""
+        return jnp.where(y > 0, abs(self.values(x)), self.excess(x))
+
+    def allowance(self, x: jax.Array, share: Any, extent: jax.Array) -> jax.Array:
+        """The shortfall that an error of that share of x, or of rounding, would explain."""
+        return self.reach(x, share * abs(x) + 16 * jnp.finfo(x.dtype).eps * extent)
+
+    def widened(self, box: Box) -> Box:
+        """The bounds of a point (x, y)."""
+        far = jnp.full(self.equal.size, jnp.inf, box.lower.dtype)
+        return Box(jnp.append(box.lower, -far), jnp.append(box.upper, far))
+
+    def saddle_function(self, active: jax.Array) -> Function:
+        """The Lagrangian of (x, y), whose gradient is 0 if the inactive multipliers are, too."""
+
+        def value(point: jax.Array) -> jax.Array:
+            x, y = jnp.split(point, [point.size - active.size])
+            inactive = jnp.where(active, 0, y)
+            return self.lagrangian(x, y - inactive) - inactive @ inactive / 2
+
+        return value
+
+    def report(self, x: jax.Array, y: jax.Array) -> tuple[Multipliers, Multipliers]:
+        """The multipliers in the user's shapes, with those of the bounds; and which are active."""
+        active = (y > 0) | (self.values(x) >= 0) | self.equal
+        parts = [self.coordinates.tree(y), self.coordinates.tree(active.astype(y.dtype))]
+        if self.task.bounds is not None:
+            box, slope = self.task.box, jax.grad(self.lagrangian)(x, y)
+            for touches, push in (x <= box.lower, slope), (x >= box.upper, -slope):
+                parts[0] += (self.task.coordinates.tree(jnp.where(touches & (push > 0), push, 0)),)
+                parts[1] += (self.task.coordinates.tree(touches.astype(x.dtype)),)
+        return Multipliers(*parts[0]), each(lambda flag: flag > 0, Multipliers(*parts[1]))
+
+
+def _shaped(given: Tree, model: Tree) -> Tree:
+    """A user's multipliers as a tree like the constraints' values. Lists and arrays both serve."""
+    converted = []
+    for name, part, shaped in zip(Given._fields, given, model, strict=True):
+        size = sum(leaf.size for leaf in jax.tree.leaves(shaped))
+        part = each(trees.widen, _data.with_arrays(part))
+        flat = Coordinates(part).flat(part)
+        if flat.size != size:
+            raise ValueError(f"there are {size} {name}, but {flat.size} multipliers for them")
+        converted.append(Coordinates(shaped).tree(flat) if size else shaped)
+    return tuple(converted)

@@ -1,0 +1,131 @@
+"""The Lagrangian, the dual function, and solving a problem through its dual."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
+from jaxopt_notes.solvers.methods.recipes import LBFGS
+from jaxopt_notes.solvers.minimize import MAX_STEPS, minimize, options, run
+from jaxopt_notes.solvers.result import Multipliers, Result
+from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.task import Task
+from jaxopt_notes.transforms.value import Link
+
+
+def lagrangian(
+    f: Callable[..., Any], *, equalities: Constraint = None, inequalities: Constraint = None
+) -> Callable[..., jax.Array]:
+    """The function L(params, multipliers, *args) = f + λ·h + μ·g.
+
+    >>> L = jn.lagrangian(jnp.square, inequalities=lambda x: 1 - x)
+    >>> print(L(3.0, jn.Multipliers(inequalities=2.0)))
+    5.0
+    """
+    given = Given.of(equalities, inequalities)
+
+    def value(params: Tree, multipliers: Multipliers, *args: Any) -> jax.Array:
+        task = Task.of(f, params, args)
+        constraints = Constraints.of(task, given)
+        return constraints.lagrangian(task.x0, constraints.flat(multipliers))
+
+    return value
+
+
+def dual_function(
+    f: Callable[..., Any],
+    x0: Tree,
+    *,
+    bounds: Any = None,
+    equalities: Constraint = None,
+    inequalities: Constraint = None,
+) -> Callable[..., jax.Array]:
+    """The function q(multipliers, *args), the least value of the Lagrangian within the bounds.
+
+    For μ ≥ 0 it is a lower bound on the optimum. Each call minimizes from ``x0``, so that holds
+    only if the Lagrangian is convex. It is −∞ where that has no minimum, and NaN on a failure.
+
+    >>> q = jn.dual_function(jnp.square, 0.0, inequalities=lambda x: 1 - x)
+    >>> print(q(jn.Multipliers(inequalities=1.0)), q(jn.Multipliers(inequalities=2.0)))
+    0.75 1.0
+    """
+    given = Given.of(equalities, inequalities)
+    return lambda multipliers, *args: _dual_value(Task.of(f, x0, args, bounds), given, multipliers)
+
+
+@precise
+def _dual_value(task: Task, given: Given, multipliers: Multipliers) -> jax.Array:
+    constraints = Constraints.of(task, given)
+    found = _relaxed(constraints, constraints.flat(multipliers))
+    failure = jnp.where(found.code == Status.UNBOUNDED, -jnp.inf, jnp.nan)
+    return jnp.where(found.success, found.value, failure)
+
+
+def _relaxed(constraints: Constraints, y: jax.Array) -> Result:
+    task = constraints.task
+    bounds = task.bounds and (task.box.lower, task.box.upper)
+    return minimize(constraints.lagrangian, task.x0, args=y, bounds=bounds)
+
+
+def dual_ascent(
+    f: Callable[..., Any],
+    x0: Tree,
+    method: Link | None = None,
+    args: Any = (),
+    *,
+    bounds: Any = None,
+    equalities: Constraint = None,
+    inequalities: Constraint = None,
+    max_steps: int = MAX_STEPS,
+    tolerance: float | None = None,
+) -> Result:
+    """Solve a strictly convex problem by maximizing its dual function over λ and μ ≥ 0.
+
+    The dual function's gradient is the constraints' value at the Lagrangian's minimum. ``method``
+    climbs it: ``lbfgs()`` by default, and ``sgd(rate)`` is the textbook method. Success means that
+    the minimum meets the constraints, so that ``result.gap`` proves it optimal. If the Lagrangian
+    has no single minimum, as for a linear f, use ``minimize``, which takes the same arguments.
+
+    >>> found = jn.dual_ascent(jnp.square, 0.0, inequalities=lambda x: 1 - x)
+    >>> print(found.params.round(4), found.multipliers.inequalities.round(4), abs(found.gap) < 1e-6)
+    1.0 2.0 True
+    """
+    task, given = Task.of(f, x0, args, bounds), Given.of(equalities, inequalities)
+    if not given:
+        raise ValueError("dual_ascent needs equalities or inequalities")
+    chosen = options(task, max_steps, tolerance, False, False)
+    return task.whole(_dual_ascent(task, given, LBFGS if method is None else method, chosen))
+
+
+@precise
+def _dual_ascent(task: Task, given: Given, method: Link, chosen: loop.Options) -> Result:
+    constraints, x0 = Constraints.of(task, given), task.x0
+
+    def negative(y: jax.Array) -> jax.Array:
+        found = _relaxed(constraints, y)
+        return jnp.where(found.success, -found.value, jnp.inf)
+
+    start = jnp.zeros(constraints.equal.size, x0.dtype)
+    climb = Task.of(negative, start, (), (np.where(constraints.equal, -np.inf, 0), None))
+    _, dual = run(climb, Surface(negative, region=climb.region()), method, chosen)
+    primal = _relaxed(constraints, dual.params)
+    x, y = primal.params, dual.params
+    allowed = constraints.allowance(x, chosen.accuracy(x), abs(jnp.append(x, x0)).max())
+    unmet = dual.success & (constraints.shortfall(x, y) > allowed).any()
+    # A Lagrangian without a minimum says nothing about the problem itself.
+    code = jnp.where(unmet | (primal.code == Status.UNBOUNDED), Status.STALLED, dual.code)
+    code = jnp.where(dual.code == Status.UNBOUNDED, Status.INFEASIBLE, code)
+    value = task.scalar(x)
+    multipliers, active = constraints.report(x, y)
+    found = replace(dual, code=code, params=task.params(x), value=value, gap=value + dual.value)
+    return replace(
+        found, multipliers=multipliers, active=active, violation=constraints.excess(x).max()
+    )

@@ -1,0 +1,127 @@
+"""Fitting models: nonlinear least squares and maximum likelihood, with standard errors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.trees import Tree
+from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
+from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.methods.line_search import strong_wolfe
+from jaxopt_notes.solvers.methods.recipes import LBFGS
+from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run
+from jaxopt_notes.solvers.result import Result
+from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.task import Task
+from jaxopt_notes.transforms import chain
+from jaxopt_notes.transforms.value import Link
+
+_METHODS = {
+    "levenberg_marquardt": levenberg_marquardt(),
+    "gauss_newton": chain(gauss_newton_direction(), strong_wolfe()),
+}
+
+
+def least_squares(
+    residuals: Callable[..., Tree],
+    x0: Tree,
+    args: Any = (),
+    *,
+    method: Literal["levenberg_marquardt", "gauss_newton"] = "levenberg_marquardt",
+    max_steps: int = MAX_STEPS,
+    tolerance: float | None = None,
+    record_path: bool = False,
+) -> Result:
+    """Minimize half the sum of the squares of ``residuals(params, *args)``, an array or a tree.
+
+    The standard errors are the roots of the diagonal of s²·(JᵀJ)⁻¹, with s² the sum of squares
+    over the degrees of freedom. They are infinite for a parameter that the data leave open. The
+    Jacobian J is dense. See ``minimize`` for the rest.
+
+    >>> t = jnp.arange(5.0)
+    >>> print(jn.least_squares(lambda k: jnp.exp(-k * t) - 0.5**t, 1.0).params.round(4))
+    0.6931
+    """
+    checks.one_of("method", method, _METHODS)
+    task = Task.of(residuals, x0, args)
+    chosen = options(task, max_steps, tolerance, True, record_path)
+    return task.whole(_least_squares(task, _METHODS[method], chosen))
+
+
+def _check_fits(rows: int, x: jax.Array) -> None:
+    checks.matrix_fits(max(rows, x.size), x.size, x.dtype, "minimize() needs none")
+
+
+@precise
+def _least_squares(task: Task, method: Link, chosen: loop.Options) -> Result:
+    def residuals(x: jax.Array) -> jax.Array:
+        tree = task(x)
+        flat = Coordinates(tree).flat(tree).astype(x.dtype)
+        if not flat.size:
+            raise ValueError("there are no residuals")
+        _check_fits(flat.size, x)
+        return flat
+
+    def half_squares(x: jax.Array) -> jax.Array:
+        return jnp.square(residuals(x)).sum() / 2
+
+    x, found = run(task, Surface(half_squares, residuals), method, chosen)
+    jacobian = jax.jacfwd(residuals)(x)
+    columns = Columns.of(jacobian)
+    spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
+    errors = task.coordinates.tree(standard_errors(columns, spread))
+    return replace(found, standard_errors=errors, rank=columns.rank)
+
+
+def standard_errors(columns: Columns, spread: jax.Array) -> jax.Array:
+    deviations = columns.deviations()
+    return jnp.where(jnp.isinf(deviations), jnp.inf, spread * deviations)
+
+
+def maximum_likelihood(
+    log_likelihood: Callable[..., Any],
+    x0: Tree,
+    args: Any = (),
+    *,
+    method: Link | None = None,
+    max_steps: int = MAX_STEPS,
+) -> Result:
+    """Maximize ``log_likelihood(params, *args)``: the total, or one term for each observation.
+
+    The result's value is the negative log-likelihood. The standard errors are the roots of the
+    diagonal of its inverse Hessian, so a mean in place of the total would make them √N too large.
+    They are infinite for a parameter that the data leave open.
+
+    >>> data = jnp.array([1.0, 2.0, 3.0, 6.0])
+    >>> found = jn.maximum_likelihood(lambda mean: -((data - mean) ** 2) / 2, 0.0)
+    >>> print(found.params, found.standard_errors)
+    3.0 0.5
+    """
+    task = Task.of(log_likelihood, x0, args)
+    chosen = options(task, max_steps, None, True, False)
+    return task.whole(_maximum_likelihood(task, LBFGS if method is None else method, chosen))
+
+
+@precise
+def _maximum_likelihood(task: Task, method: Link, chosen: loop.Options) -> Result:
+    def negative(x: jax.Array) -> jax.Array:
+        _check_fits(x.size, x)
+        return -trees.total(task(x)).astype(x.dtype)
+
+    surface = Surface(negative)
+    x, found = run(task, surface, method, chosen)
+    _, product, eps = surface.derivatives(x)
+    modes = Modes.of(matrix_of(product, x), eps)
+    firm, squares = modes.values > ROUNDING * modes.rounding, modes.vectors**2
+    variances = jnp.where(firm, 1 / modes.values, 0) @ squares
+    left_open = ~firm @ squares > eps**0.5 * squares.sum(0)
+    errors = jnp.where(found.success, jnp.where(left_open, jnp.inf, jnp.sqrt(variances)), jnp.nan)
+    return replace(found, standard_errors=task.coordinates.tree(errors))

@@ -1,0 +1,1 @@
+"""How a solver steps: directions, line searches, trust regions and their recipes."""

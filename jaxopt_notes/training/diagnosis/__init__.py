@@ -1,0 +1,1 @@
+"""Why a loss is too high."""

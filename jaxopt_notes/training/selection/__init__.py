@@ -1,0 +1,1 @@
+"""Choosing among models: splits, cross-validation, sweeps and bounds."""

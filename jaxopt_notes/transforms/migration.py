@@ -1,0 +1,24 @@
+"""Opening pickled optimizers that name a module by the place where a release had it."""
+
+import pickle
+from typing import Any
+
+_MOVED = {
+    "_checks": "_core.checks",
+    "_compile": "_core.compilation",
+    "_groups": "_core.groups",
+    "_select": "_core.select",
+    "_tree": "_core.trees",
+    "solvers.directions": "solvers.methods.directions",
+    "solvers.line_search": "solvers.methods.line_search",
+    "solvers.proximal_gradient": "solvers.methods.proximal_gradient",
+    "solvers.trust_region": "solvers.methods.trust_region",
+}
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package, _, inner = module.partition(".")
+        if package == "jaxopt_notes" and inner in _MOVED:
+            module = f"{package}.{_MOVED[inner]}"
+        return super().find_class(module, name)
