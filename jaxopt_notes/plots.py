@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import _data, trees
-from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core import inputs, trees
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import Density, Eigenpairs, Kind, Point, classify
-from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.training import Run, Sweep
 
 try:
@@ -103,9 +102,11 @@ def density(density: Density, width: float | None = None, *, ax: Axes | None = N
     return ax.figure
 
 
-@precise
-def _values_along(problem: Problem, direction: Tree, steps: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda t: problem.value(problem.point + t * problem.flat(direction)), steps)
+@analysis
+def _values_along(objective: Objective, direction: Tree, steps: jax.Array) -> jax.Array:
+    return jax.lax.map(
+        lambda t: objective.value(objective.point + t * objective.flat(direction)), steps
+    )
 
 
 def loss_slice(
@@ -115,6 +116,7 @@ def loss_slice(
     data: Tree = None,
     batch_size: int | None = None,
     *,
+    args: Any = (),
     radius: float = 1.0,
     ax: Axes | None = None,
 ) -> Any:
@@ -129,13 +131,13 @@ def loss_slice(
     elif isinstance(directions, Point):
         lines = [(directions.direction, directions.smallest)]
     else:
-        lines = [(_data.with_arrays(directions), None)]
+        lines = [(inputs.with_arrays(directions, "the direction", inputs.as_array), None)]
     moving = jax.tree.map(lambda x: x is not None, lines[0][0], is_leaf=trees.is_none)
-    problem = Problem.of(loss, params, data, batch_size, only=moving)
-    steps = jnp.linspace(-radius, radius, 101, dtype=problem.dtype)
+    objective = Objective.of(loss, params, data, batch_size, args=args, only=moving)
+    steps = jnp.linspace(-radius, radius, 101, dtype=objective.dtype)
     ax = _axes(ax, xlabel="distance along the direction", ylabel="loss")
     drawn = [
-        (ax.plot(steps, _values_along(problem, line, steps))[0], value) for line, value in lines
+        (ax.plot(steps, _values_along(objective, line, steps))[0], value) for line, value in lines
     ]
     _legend(ax, [(curve, f"curvature {value:.3g}") for curve, value in drawn if value is not None])
     return ax.figure

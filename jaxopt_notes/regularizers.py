@@ -21,7 +21,7 @@ from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.groups import Block, ByAxis, ById
 from jaxopt_notes._core.select import Selection, as_selection
 from jaxopt_notes._core.trees import Tree, abs_square, each, magnitude
-from jaxopt_notes._objective.objective import split
+from jaxopt_notes._objective.parameters import split
 
 __all__ = [
     "Penalty",

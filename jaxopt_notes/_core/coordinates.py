@@ -1,9 +1,10 @@
 """Trees of floats as single real vectors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_notes._core import trees
@@ -21,6 +22,11 @@ class Coordinates(NamedTuple):
     @property
     def size(self) -> int:
         return sum(x.size * (1 + trees.is_complex(x)) for x in jax.tree.leaves(self.model))
+
+    @property
+    def dtype(self) -> Any:
+        reals = (jnp.finfo(x.dtype).dtype for x in jax.tree.leaves(self.model))
+        return np.result_type(np.float32, *(x for x in reals if x.itemsize > 4))
 
     def flat(self, tree: Tree) -> jax.Array:
         """The vector of a tree. Leaves that are ``None`` in the model are left out."""

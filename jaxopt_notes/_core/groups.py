@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core._data import with_arrays
+from jaxopt_notes._core.inputs import as_array, with_arrays
 from jaxopt_notes._core.select import spread
 from jaxopt_notes._core.trees import Path, Tree
 
@@ -61,7 +61,7 @@ class ById(NamedTuple):
     @classmethod
     def of(cls, ids: Tree) -> "ById":
         """Renumber any concrete integer ids."""
-        ids = jax.tree.map(np.asarray, with_arrays(ids))
+        ids = jax.tree.map(np.asarray, with_arrays(ids, "groups", as_array))
         if not all(map(trees.is_integer, jax.tree.leaves(ids))):
             raise TypeError("groups must hold integer ids")
         known = np.unique(np.concatenate([x.ravel() for x in jax.tree.leaves(ids)]))

@@ -5,12 +5,15 @@ Neither flax nor Equinox is imported here. A tree can hold their modules only if
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import separate
+from jaxopt_notes._core.inputs import is_instance
 from jaxopt_notes._core.trees import Path, Tree, name_of
 
 State = dict[str, jax.Array]
@@ -33,36 +36,69 @@ class Stateful(NamedTuple):
     state: Tree
 
 
-def _is(node: Any, library: str, name: str) -> bool:
-    return isinstance(node, getattr(sys.modules.get(library), name, ()))
-
-
 def _is_variable(node: Any) -> bool:
-    return _is(node, "flax.nnx", "Variable")
+    return is_instance(node, "flax.nnx", "Variable")
 
 
 def _is_weight(node: Any) -> bool:
-    return _is(node, "flax.nnx", "Param")
+    return is_instance(node, "flax.nnx", "Param")
 
 
 def _is_module(node: Any) -> bool:
-    return _is(node, "flax.nnx", "Module")
+    return is_instance(node, "flax.nnx", "Module")
+
+
+def _is_train_state(node: Any) -> bool:
+    return is_instance(node, "flax.training.train_state", "TrainState")
+
+
+def _has_statistics(node: Any) -> bool:
+    """Whether a node is the variables of a linen module with batch norm."""
+    return isinstance(node, Mapping) and "params" in node and "batch_stats" in node
+
+
+def _has_weights_apart(node: Any) -> bool:
+    return isinstance(node, Stateful) or _is_train_state(node) or _has_statistics(node)
 
 
 def trainable(model: Tree) -> Tree:
-    """``model`` with ``None`` for its state. Of an nnx module, only the ``Param``s are trained."""
+    """``model`` with ``None`` for all but its weights: the ``Param``s, or what ``params`` holds."""
 
     def blank(node: Any) -> Tree:
         return jax.tree.map(lambda _: None, node)
 
+    def child(path: Path, node: Any) -> Tree:
+        return trainable(node) if name_of(path) == "params" else blank(node)
+
     def keep_weights(node: Any) -> Tree:
+        if _has_weights_apart(node):
+            return jax.tree.map_with_path(child, node, is_leaf=lambda x: x is not node)
         if not (_is_module(node) or _is_variable(node)):
             return node
         return jax.tree.map(lambda x: x if _is_weight(x) else blank(x), node, is_leaf=_is_weight)
 
-    if isinstance(model, Stateful):
-        return Stateful(trainable(model.params), blank(model.state))
-    return jax.tree.map(keep_weights, model, is_leaf=lambda x: _is_module(x) or _is_variable(x))
+    return jax.tree.map(
+        keep_weights,
+        model,
+        is_leaf=lambda x: _is_module(x) or _is_variable(x) or _has_weights_apart(x),
+    )
+
+
+def check_trainable(model: Tree) -> None:
+    """Refuse a model with state that training would have to update, but has no way to."""
+    weights = model.params if isinstance(model, Stateful) else model
+    for node in jax.tree.leaves(weights, _has_weights_apart):
+        if _is_train_state(node):
+            raise TypeError(
+                "a TrainState holds a step and an optimizer of its own; pass state.params, with "
+                "state.tx as the optimizer"
+            )
+        if _has_statistics(node):
+            raise ValueError(
+                "the variables hold 'batch_stats', which are not weights; pass jn.Stateful("
+                "variables['params'], variables['batch_stats']) and return the new statistics "
+                "from the loss, or keep them as they are with only='params'"
+            )
 
 
 def state_of(model: Tree) -> State:
@@ -100,18 +136,36 @@ def after_call(model: Tree, output: Any, before: State) -> tuple[Any, State]:
     return output, {name: after[name].astype(old.dtype) for name, old in before.items()}
 
 
-def for_evaluation(model: Tree) -> Tree:
-    """Switch dropout off and batch norm to its running statistics. ``model`` must be a copy."""
+def _is_equinox(node: Any) -> bool:
+    return is_instance(node, "equinox", "Module")
 
-    def is_equinox(node: Any) -> bool:
-        return _is(node, "equinox", "Module")
+
+def _has_modes(node: Any) -> bool:
+    return _is_module(node) or _is_equinox(node)
+
+
+def in_mode(model: Tree, training: bool) -> Tree:
+    """Switch dropout and batch norm to training or to evaluation. ``model`` must be a copy."""
 
     def switch(node: Any) -> Any:
         if _is_module(node):
-            node.eval()
-        return sys.modules["equinox"].nn.inference_mode(node) if is_equinox(node) else node
+            (node.train if training else node.eval)()
+        if _is_equinox(node):
+            return sys.modules["equinox"].nn.inference_mode(node, not training)
+        return node
 
-    return jax.tree.map(switch, model, is_leaf=lambda x: _is_module(x) or is_equinox(x))
+    return jax.tree.map(switch, model, is_leaf=_has_modes)
+
+
+def is_in_evaluation(model: Tree) -> bool:
+    """Whether every layer with modes is. If only some are, the user means them to stay so."""
+    if not any(map(_has_modes, jax.tree.leaves(model, _has_modes))):
+        return False
+    now, evaluating, training = (
+        separate(x)[1]
+        for x in (model, *(in_mode(jax.tree.map(lambda x: x, model), m) for m in (False, True)))
+    )
+    return now == evaluating != training
 
 
 @dataclasses.dataclass(frozen=True)

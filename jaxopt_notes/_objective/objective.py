@@ -1,174 +1,340 @@
-"""A user's loss, parameters and data, brought into the form that the package computes with."""
+"""The one reading of a user's problem: function, parameters or model, arguments, data and devices."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Collection
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
-from jaxopt_notes._core import _data, trees
-from jaxopt_notes._core._data import Batches
-from jaxopt_notes._core.select import Selection, chosen
+from jaxopt_notes._core import inputs, trees
+from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.replay import Mean, Replacement
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective import models
+from jaxopt_notes._objective import calling, means, models, reading
+from jaxopt_notes._objective.batches import Batched, Batches, checked_rows, is_ragged, rows_in
+from jaxopt_notes._objective.calling import Loss, Mode, Output, Source
+from jaxopt_notes._objective.derivatives import Local, by_forward_mode, second_order
 from jaxopt_notes._objective.devices import Layout
-from jaxopt_notes._objective.models import State, Stateful
+from jaxopt_notes._objective.means import Need, Structure, Sums
+from jaxopt_notes._objective.models import State
+from jaxopt_notes._objective.spool import File
+from jaxopt_notes._objective.streams import as_stream
 
-Loss = Callable[..., Any]
-"""``loss(params, batch)``, a mean over the batch; or ``loss(params)`` where there is no data.
-
-It also receives the arguments ``key`` and ``training`` if it names them.
-"""
-
-
-def as_parameters(params: Tree) -> Tree:
-    """Turn Python numbers, lists of them and integer starts into float arrays.
-
-    A callable node is a model, such as an Equinox module, whose Python numbers are its settings.
-    """
-    if isinstance(params, Stateful):
-        state = jax.tree.map(jnp.asarray, _data.with_arrays(params.state))
-        return Stateful(as_parameters(params.params), state)
-
-    def convert(node: Any) -> Any:
-        if _data.is_table(node):
-            node = _data.as_numpy(node) * 1.0
-        elif _data.is_number_list(node) or type(node) in (int, float, complex):
-            return trees.widen(jnp.asarray(node) * 1.0)
-        return node
-
-    params = jax.tree.map(convert, params, is_leaf=lambda x: callable(x) or _data.is_number_list(x))
-    arrays = each(lambda x: x if trees.is_array(x) else None, params)
-    floats = each(lambda x: trees.cast(x, trees.float_dtype(x)), trees.movable(arrays))
-    return trees.merge(floats, params)
+R = TypeVar("R")
 
 
-def split(params: Tree, only: Selection = None) -> tuple[Tree, Tree]:
-    """Two trees: the float arrays to differentiate by, and all other leaves."""
-    params = as_parameters(params)
-    moving = chosen(only, trees.float_arrays(models.trainable(params)))
-    if not any(leaf.size for leaf in jax.tree.leaves(moving)):
-        raise ValueError("the parameters hold no floating-point numbers to work on")
-    return moving, trees.without(params, moving)
-
-
-def checked_scalar(value: Any, name: str = "the function") -> jax.Array:
-    if not trees.is_float(value) or trees.is_complex(value) or jnp.ndim(value):
-        found = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
-        raise TypeError(f"{name} must return one real floating-point scalar, not {found}")
-    return jnp.asarray(value)
-
-
-def as_pytree_function(fn: Any) -> Any:
-    """A function that can be part of an argument of ``jax.jit``."""
-    if not callable(fn):
-        raise TypeError(f"expected a function, not {fn!r}")
-    return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
-
-
-def keywords_of(fn: Any, positional: int = 0) -> set[str]:
-    """The names that ``fn`` takes after that many positional arguments, unless already bound."""
-    try:
-        signature = inspect.signature(fn)
-        taken = signature.bind_partial(*range(positional)).arguments
-    except (TypeError, ValueError):  # a builtin, or a function whose call will say what is wrong
-        return set()
-    return {*signature.parameters} - {*taken, *getattr(fn, "keywords", ())}
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Function:
-    """A user's function of a model and perhaps a batch, and which other arguments it names."""
-
-    fn: Any
-    takes_key: bool = dataclasses.field(metadata={"static": True})
-    takes_mode: bool = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, fn: Any, has_data: bool) -> "Function":
-        names = keywords_of(fn, 1 + has_data)
-        return cls(as_pytree_function(fn), "key" in names, "training" in names)
-
-    def _call(self, model: Tree, batch: Tree, key: jax.Array | None, training: bool) -> Any:
-        extra = {"key": key} if self.takes_key else {}
-        mode = {"training": training} if self.takes_mode else {}
-        return self.fn(model, *(() if batch is None else (batch,)), **extra, **mode)
-
-    def train(self, model: Tree, batch: Tree, key: jax.Array | None) -> tuple[Any, State]:
-        """The output in training, and the model's state after it."""
-        state = models.state_of(model)
-        return models.after_call(model, self._call(model, batch, key, True), state)
-
-    def evaluate(self, model: Tree, batch: Tree) -> Any:
-        """The output without dropout, and always with the same key."""
-        key = jax.random.key(0) if self.takes_key else None
-        output = self._call(models.for_evaluation(model), batch, key, False)
-        return output[0] if isinstance(model, Stateful) and type(output) is tuple else output
-
-
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["params", "state", "batches", "function", "weights"],
+    meta_fields=["layout", "structure", "takes_key"],
+    drop_fields=["source", "file"],
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """A loss as a function of the moving leaves alone."""
+    """A function of the moving leaves alone, over all rows of its data.
 
-    loss: Function
-    fixed: Tree
-    batches: Batches
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    It is a pytree of arrays and of the function's form. The user's own objects stay in ``source``,
+    which does not enter compiled code, so that it neither identifies a program nor outlives a call.
+    """
+
+    params: Tree  # the moving leaves, in the user's dtypes
+    state: State
+    batches: Any  # a Batched
+    layout: Layout
+    function: Any = None  # a Traced of (params, state, batch, key)
+    structure: Structure = dataclasses.field(default_factory=Structure)
+    takes_key: bool = False
+    weights: Sequence[Any] | None = None  # for each mean, its weight per row of the whole data set
+    source: Any = None  # a Source
+    file: File | None = None  # of a stream
 
     @classmethod
     def of(
         cls,
-        loss: Loss,
+        fn: Loss,
         params: Tree,
         data: Tree = None,
         batch_size: int | None = None,
+        **options: Any,
+    ) -> "Objective":
+        """``read`` the problem, with one pass of any stream, and trace the function as it is now."""
+        objective = cls.read(fn, params, data, batch_size, **options)
+        if (stream := as_stream(data, "data")) is None:
+            return objective.traced()
+        file = File(stream.batches(Layout()))
+        objective = dataclasses.replace(objective, batches=file.spool, file=file).traced()
+        if trees.is_traced(objective):
+            raise TypeError("a stream cannot be read under jit, vmap or grad; pass arrays")
+        return objective
+
+    @classmethod
+    def read(
+        cls,
+        fn: Loss,
+        params: Tree,
+        data: Tree = None,
+        batch_size: int | None = None,
+        *,
+        args: Any = (),
         only: Selection = None,
         mesh: Mesh | None = None,
+        mode: Mode = Mode.ANALYSIS,
+        output: Output = calling.scalar,
+        key: jax.Array | None = None,
         lengths: Collection[int] = (),
-    ) -> tuple["Objective", Tree]:
-        """The objective and its moving leaves, on the device or the mesh."""
-        moving, fixed = split(models.untied(params), only)
-        layout = Layout.of(mesh, trees.merge(moving, fixed))
-        moving, fixed = layout.put((moving, fixed))
-        data = None if data is None else _data.checked_rows(data)
-        batches = placed(Batches.of(data, batch_size, lengths), layout)
-        return cls(Function.of(loss, data is not None), fixed, batches, layout), moving
+    ) -> "Objective":
+        """Check and convert what the user gave. There is no trace yet, nor batches of a stream."""
+        stream = as_stream(data, "data")
+        given = {"the parameters": params, "args": args, "data": None if stream else data}
+        inputs.check_labels(
+            [x for name, tree in given.items() for x in inputs.label_axes(tree, name)]
+        )
+        held = None if stream or data is None else checked_rows(data)
+        batches = Batches.of(held, batch_size, lengths)
 
-    def over(self, batches: Batches) -> "Objective":
+        def example() -> Tree:
+            return next(stream.batches(Layout())) if stream else batches.examples[0]
+
+        source = Source(calling.checked_function(fn), output, mode, reading.arguments(args), key)
+        moving, source, layout = reading.parameters(source, params, only, mesh, example)
+        batches = None if stream else placed(batches, layout)  # type: ignore[assignment]
+        return cls(moving, models.state_of(source.fixed), batches, layout, source=source)
+
+    def changed(self, **changes: Any) -> "Objective":
+        """With another ``fn``, ``output`` or ``mode``, and yet to be traced."""
+        source = dataclasses.replace(self.source, **changes)
+        return dataclasses.replace(self, source=source, function=None, weights=None)
+
+    def traced(self, examples: Sequence[Tree] | None = None) -> "Objective":
+        """With its function as it is now, for batches of the given shapes or else its own."""
+        source = self.source
+        examples = self.batches.examples if examples is None else examples
+        positional = 1 + (examples[0] is not None) + len(source.args)
+        takes_key = source.mode is Mode.TRAINING and calling.takes_key(source.fn, positional)
+        key = source.key if takes_key else None
+        params = each(_wide_shape, self.params)
+        calls = [(params, self.state, example, key) for example in examples]
+        with self.layout.entered():
+            function = trace(source, *calls)
+            structure = means.structure_of(function, source, calls)
+        changed = {"function": self.layout.put(function), "structure": structure}
+        return dataclasses.replace(self, takes_key=takes_key, **changed)
+
+    def over(self, batches: Batched) -> "Objective":
         return dataclasses.replace(self, batches=batches)
 
-    def with_state(self, state: State) -> "Objective":
-        return dataclasses.replace(self, fixed=models.with_state(self.fixed, state))
+    def with_model(self, params: Tree, state: State) -> "Objective":
+        return dataclasses.replace(self, params=params, state=state)
 
-    def whole(self, moving: Tree) -> Tree:
-        """The parameters as the user wrote them."""
-        return models.tied(trees.merge(moving, self.fixed))
+    def on_device(self) -> "Objective":
+        """For many calls, so that none has to send what the function captured again."""
+        return dataclasses.replace(self, function=placed(self.function, self.layout))
 
-    def handed_back(self, moving: Tree) -> Tree:
-        """``whole``, for the user: on their mesh."""
-        return models.tied(self.layout.handed_back(trees.merge(moving, self.fixed)))
+    def whole(self, moving: Tree, state: State | None = None) -> Tree:
+        """The parameters as the user wrote them, and on the user's mesh."""
+        leaves = models.with_state(trees.merge(moving, self.source.given), state or {})
+        return models.tied(self.layout.handed_back(leaves))
 
-    def on(self, moving: Tree, batch: Tree, name: str = "the function") -> jax.Array:
-        """The loss on one batch, as in evaluation."""
-        value = self.loss.evaluate(self.whole(moving), self.layout.by_rows(batch))
-        return checked_scalar(value, name)
+    # On trees.
 
-    def in_training(self, moving: Tree, batch: Tree, key: Any) -> tuple[jax.Array, State]:
-        """The loss on one batch as in training, and the model's state after it."""
-        value, state = self.loss.train(self.whole(moving), self.layout.by_rows(batch), key)
-        once = {name: state[name] for name in models.state_of(self.fixed)}
-        return checked_scalar(value, "the loss"), once
+    def on(
+        self, params: Tree, state: State, batch: Tree, key: Any = None, given: Any = None
+    ) -> tuple[tuple[Tree, State], list[Mean]]:
+        """The output and the state after one batch, and the means in it.
 
-    def mean(self, per_batch: Callable[[Tree], Tree], zero: Tree) -> Tree:
-        """The mean over all rows of a batch mean that is shaped as ``zero``."""
-        return self.batches.mean(lambda _, batch: (None, per_batch(batch)), None, zero)[1]
+        Those are replaced by any that are ``given``, or else divided by their share of ``weights``.
+        """
+        if self.weights is not None:
+            shares = [each(lambda x: x * rows_in(batch), x) for x in self.weights]
+            given = given or [Replacement()] * len(shares)
+            given = [x._replace(weight=share) for x, share in zip(given, shares, strict=True)]
+        call = Traced.with_means
+        if not self.structure.has_reverse_mode:
+            call = functools.partial(by_forward_mode, call)  # type: ignore[assignment]
+        return call(self.function, given, params, state, self.layout.by_rows(batch), key)
+
+    def average(self, fn: Callable[[State, Tree, Any], tuple[Tree, State]], key: Any = None) -> Any:
+        """The mean by rows of ``fn(state, batch, key)``, and the last state.
+
+        Each batch gets a key of its own, and the state that the one before left.
+        """
+
+        def on(carry: tuple[State, Any], batch: Tree) -> tuple[tuple[State, Any], Tree]:
+            state, key = carry
+            key, now = (
+                (key, key) if key is None or self.batches.is_single else jax.random.split(key)
+            )
+            y, state = fn(state, batch, now)
+            return (state, key), y
+
+        (state, _), mean = self.batches.mean(on, (self.state, key))
+        return mean, state
+
+    def sums(self, params: Tree, key: Any, wanted: Sequence[bool], given: Any = None) -> Any:
+        """For each wanted mean, its ``Sums`` over all rows."""
+
+        def on(state: State, batch: Tree, key: Any) -> tuple[list[Sums | None], State]:
+            (_, state), found = self.on(params, state, batch, key, given)
+            pairs = zip(found, wanted, strict=True)
+            return [Sums.of(x, rows_in(batch)) if ok else None for x, ok in pairs], state
+
+        return self.average(on, key)[0]
+
+    def weighed(self, params: Tree, key: Any = None) -> "Objective":
+        """With the ``weights`` of its data, so that each batch's loss estimates that on all rows."""
+        pairs = zip(self.to_pool, self.structure.needs, strict=True)
+        wanted = [ok and need < Need.VALUE for ok, need in pairs]
+        if self.weights is not None or self.batches.is_single or not any(wanted):
+            return self
+        sums = self.sums(params, key, wanted)
+        return dataclasses.replace(self, weights=[x and trees.nonzero(x.weight) for x in sums])
+
+    @property
+    def to_pool(self) -> tuple[bool, ...]:
+        return self.structure.to_pool(is_ragged(self.batches.examples), self.weights is not None)
+
+    def pooled(self, params: Tree, key: Any = None) -> Sequence[Sums | None]:
+        """The sums over all rows of the means that need them."""
+        if not any(self.to_pool):
+            return ()
+        return means.pooled(functools.partial(self.sums, params, key, self.to_pool), self.structure)
+
+    def mean(self, params: Tree, key: Any = None, sums: Any = None) -> tuple[Tree, State]:
+        """The output that one call on all rows would give, and the state after them.
+
+        If these rows are a part of the data, ``sums`` are those that were pooled over the whole.
+        """
+        if sums is None:
+            sums = () if self.batches.is_single else self.pooled(params, key)
+        given = means.replacing(sums) or None
+        return self.average(lambda *call: self.on(params, *call, given)[0], key)
+
+    def value_and_gradient(self, params: Tree, key: Any = None) -> tuple[tuple[Any, Tree], State]:
+        """Of ``mean``. Where no mean needs its value first, each batch is computed only once."""
+        weighed = self.weighed(params, key)
+
+        def with_gradient(fn: Callable[[Tree], Any]) -> tuple[tuple[Any, Tree], State]:
+            (value, state), gradient = jax.value_and_grad(fn, has_aux=True)(params)
+            return (value, gradient), state
+
+        if any(weighed.to_pool) and not self.batches.is_single:
+            return with_gradient(lambda params: weighed.mean(params, key))
+        return weighed.average(lambda *call: with_gradient(lambda x: weighed.on(x, *call)[0]), key)
+
+    # On one real vector, in float32 or wider.
+
+    @property
+    def coordinates(self) -> Coordinates:
+        return Coordinates(self.params)
+
+    @property
+    def size(self) -> int:
+        return self.coordinates.size
+
+    @property
+    def dtype(self) -> Any:
+        return self.coordinates.dtype
+
+    @property
+    def eps(self) -> float:
+        """The relative error of the Hessian's products: that of the coarsest type in sight."""
+        wide, example = each(_wide_shape, self.params), self.batches.examples[0]
+        value = jax.eval_shape(
+            lambda *call: self.function(*call, None)[0], wide, self.state, example
+        )
+        errors = [float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves((value, wide))]
+        if self.function.form(wide, self.state, example, None).derivatives:
+            jax.eval_shape(lambda: errors.append(self.at(self.point).eps))
+        return max(errors)
+
+    @property
+    def point(self) -> jax.Array:
+        return self.flat(self.params)
+
+    def flat(self, tree: Tree) -> jax.Array:
+        return self.layout.replicated(self.coordinates.flat(tree))
+
+    def tree(self, x: jax.Array) -> Tree:
+        """The moving leaves with the given coordinates."""
+        return self.layout.like_params(self.coordinates.tree(self.layout.replicated(x)))
+
+    def rounded(self, x: jax.Array) -> Tree:
+        """Likewise, in the user's dtypes."""
+        return each(lambda new, old: new.astype(old.dtype), self.tree(x), self.params)
+
+    def output(self, x: jax.Array) -> Tree:
+        return self.mean(self.tree(x))[0]
+
+    def value(self, x: jax.Array) -> jax.Array:
+        return self.output(x).astype(x.dtype)
+
+    def terms(self, x: jax.Array) -> jax.Array:
+        """The numbers that the function returns for all batches, as one vector."""
+
+        def on(batch: Tree) -> jax.Array:
+            (tree, _), _ = self.on(self.tree(x), self.state, batch)
+            return Coordinates(tree).flat(tree).astype(x.dtype)
+
+        return self.batches.concatenated(on)
+
+    def at(self, x: jax.Array) -> Local:
+        """The derivatives at ``x``. Where the value is NaN or infinite, the products are NaN."""
+        weighed = self.weighed(self.tree(x))
+        if self.batches.is_single or any(weighed.to_pool):
+            local = second_order(self.value, x)
+        else:
+            local = weighed._batch_by_batch(x)
+        valid = jnp.where(jnp.isfinite(local.value), 1.0, jnp.nan)
+        return local._replace(product=lambda v: local.product(v) * valid)
+
+    def _batch_by_batch(self, x: jax.Array) -> Local:
+        """Where the whole is the mean of its parts, no derivative has to pass through the loop."""
+        errors = []
+
+        def mean_of(part: Callable[[Local], Tree]) -> Tree:
+            def on(state: State, batch: Tree, _: None) -> tuple[Tree, State]:
+                def value(x: jax.Array) -> jax.Array:
+                    return self.on(self.tree(x), state, batch)[0][0].astype(x.dtype)
+
+                local = second_order(value, x)
+                errors.append(local.eps)
+                return part(local), state
+
+            return self.average(on)[0]
+
+        value, gradient = mean_of(lambda local: local[:2])
+        return Local(value, gradient, lambda v: mean_of(lambda local: local.product(v)), errors[0])
 
 
-def placed(batches: Batches, layout: Layout) -> Batches:
-    """``batches`` on the device, so that no later call has to send them again."""
-    return jax.device_put(batches) if layout.mesh is None else layout.put(batches)
+def placed(tree: Tree, layout: Layout) -> Tree:
+    """On the device or the mesh, and apart from NumPy arrays, which their owner may change."""
+    if layout.mesh is not None:
+        return layout.put(tree)
+    return jax.tree.map(lambda x: jnp.array(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def _wide_shape(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, np.float32 if x.dtype.itemsize < 4 else x.dtype)
+
+
+def analysis(fn: Callable[..., R]) -> Callable[..., R]:
+    """``precise`` for a function of an objective, whose arguments and results may be on a mesh."""
+    program = precise(fn)
+
+    @functools.wraps(fn)
+    def run(objective: Objective, *args: Any, **kwargs: Any) -> R:
+        layout = objective.layout
+        with layout.entered():
+            found = program(objective, *layout.put(args), **kwargs)
+        if objective.file is not None:  # it must outlive the program's reading
+            jax.block_until_ready(found)
+        return layout.handed_back(found)
+
+    return run

@@ -10,11 +10,11 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import MAX_BYTES, Seed
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import evidence
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
-from jaxopt_notes.curvature.problem import Problem, analysis
 
 _DENSE_UP_TO = 1024  # further than for eigenpairs, since the dense path always has a verdict
 
@@ -25,6 +25,7 @@ def classify(
     data: Tree = None,
     batch_size: int | None = None,
     *,
+    args: Any = (),
     only: Selection = None,
     mesh: Mesh | None = None,
     gradient_tolerance: float | None = None,
@@ -54,12 +55,12 @@ def classify(
       eigenvalues  from -2 to 2; 1 negative, 50% positive
       Next: escape() steps down the negative curvature; then train on.
     """
-    problem = Problem.of(loss, params, data, batch_size, only, mesh)
+    objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
     given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
     return report(
-        problem,
+        objective,
         checks.as_key("seed", seed),
-        is_dense=takes_dense_path(problem, method, _DENSE_UP_TO, max_bytes),
+        is_dense=takes_dense_path(objective, method, _DENSE_UP_TO, max_bytes),
         max_products=checks.count("max_products", max_products),
         max_bytes=int(max_bytes),
         **{name: checks.non_negative(name, x) for name, x in given.items() if x is not None},
@@ -68,7 +69,7 @@ def classify(
 
 @analysis
 def report(
-    problem: Problem,
+    objective: Objective,
     key: jax.Array,
     is_dense: bool = True,
     max_products: int = 0,
@@ -76,9 +77,9 @@ def report(
     gradient_tolerance: Any = None,
     curvature_tolerance: Any = None,
 ) -> Point:
-    x = problem.point
-    local = problem.at(x)
-    standard = evidence.Standard.at(x, problem.eps, curvature_tolerance)
+    x = objective.point
+    local = objective.at(x)
+    standard = evidence.Standard.at(x, objective.eps, curvature_tolerance)
     slope = trees.norm(local.gradient)
 
     def is_moving(scale: jax.Array) -> jax.Array:
@@ -97,7 +98,7 @@ def report(
     if curvature_tolerance is None:
         zero += jax.lax.cond(
             near & (slope > 0),
-            lambda: _drift(problem, x, local.gradient, found),
+            lambda: _drift(objective, x, local.gradient, found),
             lambda: jnp.zeros_like(zero),
         )
     kind, doubt = evidence.verdict(found.ends, found.settled, zero, found.doubt)
@@ -113,7 +114,7 @@ def report(
         gradient_norm=slope,
         smallest=smallest,
         largest=largest,
-        direction=problem.tree(direction),
+        direction=objective.tree(direction),
         tolerance=zero[0],
         confidence=jnp.select([~finite, ~stationary], [0, 1], 1 - doubt),
         products=found.products,
@@ -123,7 +124,7 @@ def report(
 
 
 def _drift(
-    problem: Problem, x: jax.Array, gradient: jax.Array, found: evidence.Evidence
+    objective: Objective, x: jax.Array, gradient: jax.Array, found: evidence.Evidence
 ) -> jax.Array:
     """How far each extreme eigenvalue may be from its value at the critical point itself.
 
@@ -137,7 +138,7 @@ def _drift(
         missing = jnp.where(
             abs(value) > found.zero, -(vector @ gradient) / value - vector @ step, 0
         )
-        return problem.second_derivative(x + step + missing * vector, vector)
+        return vector @ objective.at(x + step + missing * vector).product(vector)
 
     step = found.newton_step
     change = abs(jax.lax.map(curvature_there, (found.ends, found.vectors)) - found.ends)

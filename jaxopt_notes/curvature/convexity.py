@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import Seed
-from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import result
-from jaxopt_notes._core.trees import Path, Tree
-from jaxopt_notes._objective.objective import Loss, as_parameters
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.trees import Path, Tree, each
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes._objective.parameters import as_parameters
 from jaxopt_notes.linalg import eigen, lanczos, stochastic
 from jaxopt_notes.linalg.dense import matrix_of
 
@@ -58,6 +60,9 @@ def check_convexity(
     data: Tree = None,
     batch_size: int | None = None,
     *,
+    args: Any = (),
+    only: Selection = None,
+    mesh: Mesh | None = None,
     samples: int = 256,
     seed: Seed = 0,
 ) -> Convexity:
@@ -77,15 +82,17 @@ def check_convexity(
 
     lower, upper = as_parameters(lower), as_parameters(upper)
     jax.tree.map_with_path(check, lower, upper)
-    problem = Problem.of(f, lower, data, batch_size)
+    objective = Objective.of(f, lower, data, batch_size, args=args, only=only, mesh=mesh)
     count, key = checks.count("samples", samples), checks.as_key("seed", seed)
-    refuted, witness, *rest = _sample(problem, upper, count, key)
-    return Convexity(refuted, problem.objective.whole(witness), *rest)
+    refuted, witness, *rest = _sample(
+        objective, each(lambda _, x: x, objective.params, upper), count, key
+    )
+    return Convexity(refuted, objective.whole(witness), *rest)
 
 
-@precise
-def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tuple[Any, ...]:
-    low, high, eps = problem.point, problem.flat(upper), problem.eps
+@analysis
+def _sample(objective: Objective, upper: Tree, samples: int, key: jax.Array) -> tuple[Any, ...]:
+    low, high, eps = objective.point, objective.flat(upper), objective.eps
 
     def chord(key: jax.Array) -> jax.Array:
         """Two random points with their midpoint between them."""
@@ -94,14 +101,14 @@ def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tupl
 
     def examine(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         points = chord(key)
-        product = problem.at(points[0]).product
+        product = objective.at(points[0]).product
         if low.size <= _PRODUCTS_PER_SAMPLE:
             values, _ = eigen.eigh(matrix_of(product, low))
         else:
             values, _ = stochastic.quadrature(
                 product, low, _PRODUCTS_PER_SAMPLE, jax.random.fold_in(key, 1)
             )
-        return values.min(), abs(values).max(), jax.lax.map(problem.value, points)
+        return values.min(), abs(values).max(), jax.lax.map(objective.value, points)
 
     keys = jax.random.split(key, samples)
     smallest, scales, heights = jax.lax.map(examine, keys)
@@ -117,6 +124,6 @@ def _sample(problem: Problem, upper: Tree, samples: int, key: jax.Array) -> tupl
     by_chord = kinked.any() & ~bent.any()
     flattest = jnp.where(finite & (bent | ~bent.any()), smallest, jnp.inf).argmin()
     chosen = jnp.where(by_chord, jnp.where(kinked, excess, 0).argmax(), flattest)
-    witness = problem.tree(chord(keys[chosen])[by_chord.astype(int)])
+    witness = objective.tree(chord(keys[chosen])[by_chord.astype(int)])
     estimates = jnp.nanmin(smallest), jnp.nanmax(scales), finite.sum(), (~finite).sum()
     return bent.any() | kinked.any(), witness, *estimates

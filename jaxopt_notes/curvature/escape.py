@@ -11,8 +11,8 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import MAX_BYTES, Seed
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective.objective import Loss
-from jaxopt_notes.curvature.problem import Problem, analysis
+from jaxopt_notes._objective.calling import Loss, Mode
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg import eigen
 
 _TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well
@@ -25,6 +25,7 @@ def escape(
     data: Tree = None,
     batch_size: int | None = None,
     *,
+    args: Any = (),
     only: Selection = None,
     mesh: Mesh | None = None,
     max_products: int = 300,
@@ -40,38 +41,40 @@ def escape(
     >>> print(abs(jn.escape(lambda p: p[0] ** 2 - p[1] ** 2 + p[1] ** 4 / 2, [0, 0])).round(3))
     [0. 1.]
     """
-    problem = Problem.of(loss, params, data, batch_size, only, mesh)
+    objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
     limits = checks.count("max_products", max_products), int(max_bytes)
-    moved, finite = _escape(problem, *limits, checks.as_key("seed", seed))
+    # In the user's own dtypes too, since that is the loss which must not rise.
+    with jax.default_matmul_precision("highest"):
+        as_given = objective.changed(mode=Mode.EVALUATION).traced()
+    moved, finite = _escape(objective, as_given, *limits, checks.as_key("seed", seed))
     if not trees.is_traced(finite) and not finite:
         raise ValueError("the loss or its derivatives are NaN or infinite at these parameters")
-    return problem.objective.handed_back(moved)
+    return objective.whole(moved)
 
 
 @analysis
 def _escape(
-    problem: Problem, max_products: int, max_bytes: int, key: jax.Array
+    objective: Objective, as_given: Objective, max_products: int, max_bytes: int, key: jax.Array
 ) -> tuple[Tree, jax.Array]:
-    x, objective = problem.point, problem.objective
-    accuracy = eigen.Accuracy(_TOLERANCE, problem.eps)
+    x = objective.point
+    accuracy = eigen.Accuracy(_TOLERANCE, objective.eps)
     # Lanczos at any size: its random start mixes tied eigenvectors, which breaks all symmetries.
-    product = problem.at(x).product
+    product = objective.at(x).product
     pair = eigen.of_product(product, x, 1, "smallest", accuracy, max_products, max_bytes, key)
-    curvature, direction = pair.values[0], problem.tree(pair.vectors[0])
+    curvature, direction = pair.values[0], objective.tree(pair.vectors[0])
 
     def moved(step: Any) -> Tree:
-        return each(lambda p, d: (p + step * d).astype(p.dtype), problem.params, direction)
+        return each(lambda p, d: (p + step * d).astype(p.dtype), objective.params, direction)
 
     def loss(step: jax.Array) -> jax.Array:
-        """In the user's own dtypes, since that is the loss which must not rise."""
-        return objective.mean(lambda batch: objective.on(moved(step), batch), jnp.zeros_like(step))
+        return as_given.mean(each(trees.widen, moved(step)))[0].astype(step.dtype)
 
     step = jax.lax.cond(
         curvature <= accuracy.needed(0 * curvature, pair.scale),
-        lambda: _line_search(loss, jnp.maximum(1, trees.norm(x)), problem.eps),
+        lambda: _line_search(loss, jnp.maximum(1, trees.norm(x)), objective.eps),
         lambda: jnp.zeros((), x.dtype),
     )
-    result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), problem.params)
+    result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), objective.params)
     finite = jnp.isfinite(curvature)
     return each(lambda leaf: jnp.where(finite, leaf, jnp.nan), result), finite
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.checks import MAX_BYTES
+from jaxopt_notes._objective.derivatives import Local
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.critical import Kind
-from jaxopt_notes.curvature.problem import Local, Problem
 from jaxopt_notes.linalg import eigen, lanczos
 from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.lanczos import Krylov
@@ -177,9 +178,9 @@ def from_products(
     )
 
 
-def spectrum_ends(problem: Problem, key: jax.Array) -> jax.Array:
+def spectrum_ends(objective: Objective, key: jax.Array) -> jax.Array:
     """The smallest and the largest eigenvalue, each to 1% plus 0.1% of ‖H‖; NaN if unsettled."""
-    x = problem.point
+    x = objective.point
     rows = lanczos.rows_within(MAX_BYTES, 48, 8, x)
 
     def read(space: Krylov) -> tuple[jax.Array, jax.Array]:
@@ -190,7 +191,7 @@ def spectrum_ends(problem: Problem, key: jax.Array) -> jax.Array:
 
     space = lanczos.begin(jnp.zeros_like(x), rows, _PRODUCTS_FOR_ENDS, key)
     keep = None if rows == x.size else rows // 2
-    product = problem.at(x).product
+    product = objective.at(x).product
     ends, settled = read(
         lanczos.run(product, space, _from_both_ends, lambda s: read(s)[1].all(), keep)
     )

@@ -1,21 +1,25 @@
 """The Hessian and the Gauss–Newton matrix as operators on parameter trees."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import Partial
 
-from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.checks import MAX_BYTES, Seed, as_key, count
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective.objective import Function, Loss, as_pytree_function
+from jaxopt_notes._objective import calling
+from jaxopt_notes._objective.batches import rows_in
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import spectra
-from jaxopt_notes.curvature.problem import Problem, analysis
 from jaxopt_notes.linalg.dense import matrix_of
 from jaxopt_notes.linalg.eigen import SIGNS, Which
 
@@ -25,11 +29,16 @@ SMALL = 128
 """Up to this many parameters, the dense matrix is quicker than iteration, and exact."""
 
 
-def takes_dense_path(problem: Problem, method: Method, limit: int, max_bytes: float) -> bool:
+def check_dense_fits(objective: Objective, max_bytes: float) -> None:
+    advice = "eigenpairs(), density(), diagonal() and @ need none; only= chooses fewer leaves"
+    checks.matrix_fits(objective.size, objective.size, objective.dtype, advice, max_bytes)
+
+
+def takes_dense_path(objective: Objective, method: Method, limit: int, max_bytes: float) -> bool:
     checks.one_of("method", method, ("auto", "dense", "lanczos"))
-    is_dense = method == "dense" or (method == "auto" and problem.size <= limit)
+    is_dense = method == "dense" or (method == "auto" and objective.size <= limit)
     if is_dense:
-        problem.check_dense_fits(max_bytes)
+        check_dense_fits(objective, max_bytes)
     return is_dense
 
 
@@ -45,23 +54,25 @@ class Curvature:
     [ 2. -6.]
     """
 
-    problem: Problem
+    objective: Objective
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.problem.size, self.problem.size
+        return self.objective.size, self.objective.size
 
     def __repr__(self) -> str:
-        return f"<curvature operator, {self.problem.size:,} parameters, {self.problem.dtype}>"
+        return f"<curvature operator, {self.objective.size:,} parameters, {self.objective.dtype}>"
 
     def __matmul__(self, vector: Tree) -> Tree:
         """The product with a tree like the parameters."""
-        return _times_tree(self.problem, _data.with_arrays(vector))
+        return _times_tree(
+            self.objective, inputs.with_arrays(vector, "the vector", inputs.as_array)
+        )
 
     def dense(self, *, max_bytes: float = MAX_BYTES) -> jax.Array:
         """The matrix, in the order of ``ravel_pytree``. One above ``max_bytes`` is refused."""
-        self.problem.check_dense_fits(max_bytes)
-        return _dense(self.problem)
+        check_dense_fits(self.objective, max_bytes)
+        return _dense(self.objective)
 
     def as_linear_operator(self) -> Any:
         """A SciPy ``LinearOperator`` on flat NumPy vectors."""
@@ -70,9 +81,11 @@ class Curvature:
         def matvec(vector: np.ndarray) -> np.ndarray:
             if np.iscomplexobj(vector):
                 return matvec(vector.real) + 1j * matvec(vector.imag)
-            return np.array(_times_vector(self.problem, vector.ravel().astype(self.problem.dtype)))
+            return np.array(
+                _times_vector(self.objective, vector.ravel().astype(self.objective.dtype))
+            )
 
-        return LinearOperator(self.shape, matvec, rmatvec=matvec, dtype=self.problem.dtype)
+        return LinearOperator(self.shape, matvec, rmatvec=matvec, dtype=self.objective.dtype)
 
     def eigenpairs(
         self,
@@ -99,15 +112,15 @@ class Curvature:
         [-8.  4.]
         """
         checks.one_of("which", which, SIGNS)
-        k = min(count("k", k), self.problem.size)
+        k = min(count("k", k), self.objective.size)
         return spectra.eigenpairs(
-            self.problem,
+            self.objective,
             k,
             which,
             None if tolerance is None else checks.non_negative("tolerance", tolerance),
             count("max_products", max_products, minimum=k),
             int(max_bytes),
-            takes_dense_path(self.problem, method, max(SMALL, 6 * k), max_bytes),
+            takes_dense_path(self.objective, method, max(SMALL, 6 * k), max_bytes),
             as_key("seed", seed),
         )
 
@@ -121,9 +134,9 @@ class Curvature:
         >>> print(jn.hessian(lambda x: x @ x, jnp.zeros(2)).density().nodes)
         [2. 2.]
         """
-        is_dense = takes_dense_path(self.problem, method, SMALL, MAX_BYTES)
+        is_dense = takes_dense_path(self.objective, method, SMALL, MAX_BYTES)
         counts = count("steps", steps), count("probes", probes)
-        return spectra.density(self.problem, *counts, is_dense, as_key("seed", seed))
+        return spectra.density(self.objective, *counts, is_dense, as_key("seed", seed))
 
     def diagonal(self, probes: int = SMALL, *, seed: Seed = 0) -> spectra.Estimate:
         """The diagonal as a tree: the mean of z·Hz over random signs z, with standard errors.
@@ -142,23 +155,23 @@ class Curvature:
 
     def _probed(self, probes: int, seed: Seed) -> tuple[spectra.Estimate, spectra.Estimate]:
         probes = count("probes", probes, minimum=2)
-        is_dense = takes_dense_path(self.problem, "auto", probes, MAX_BYTES)
-        return spectra.diagonal_and_trace(self.problem, probes, is_dense, as_key("seed", seed))
+        is_dense = takes_dense_path(self.objective, "auto", probes, MAX_BYTES)
+        return spectra.diagonal_and_trace(self.objective, probes, is_dense, as_key("seed", seed))
 
 
 @analysis
-def _times_vector(problem: Problem, vector: Any) -> jax.Array:
-    return problem.at(problem.point).product(vector)
+def _times_vector(objective: Objective, vector: Any) -> jax.Array:
+    return objective.at(objective.point).product(vector)
 
 
 @analysis
-def _times_tree(problem: Problem, tree: Tree) -> Tree:
-    return problem.tree(_times_vector(problem, problem.flat(tree)))
+def _times_tree(objective: Objective, tree: Tree) -> Tree:
+    return objective.tree(_times_vector(objective, objective.flat(tree)))
 
 
 @analysis
-def _dense(problem: Problem) -> jax.Array:
-    return matrix_of(problem.at(problem.point).product, problem.point)
+def _dense(objective: Objective) -> jax.Array:
+    return matrix_of(objective.at(objective.point).product, objective.point)
 
 
 def hessian(
@@ -167,24 +180,30 @@ def hessian(
     data: Tree = None,
     batch_size: int | None = None,
     *,
+    args: Any = (),
     only: Selection = None,
     mesh: Mesh | None = None,
 ) -> Curvature:
     """The second derivatives of ``loss(params)``, or of the mean of ``loss(params, batch)``.
 
     Args:
+        data: Arrays with one leading axis, or a stream, of which one pass is kept on disk.
+        args: Further arguments of the loss, after the batch.
         batch_size: Rows at a time, which sets the memory. The default is all, which is fastest.
         only: The leaves to analyse: a path pattern, a list of them, a tree of booleans or a
             function giving one. The others are held fixed.
         mesh: Devices over which each batch is split. Sharded parameters stay so.
 
-    A model is analysed as in evaluation: without dropout, and with its state held fixed.
+    A model is analysed as in evaluation: without dropout, and with its state held fixed. The
+    loss is traced now, so later changes to what it captures do not reach the operator.
 
     >>> print(jn.hessian(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0]).dense() + 0)
     [[ 0. -2.]
      [-2.  0.]]
     """
-    return Curvature(Problem.of(loss, params, data, batch_size, only, mesh))
+    return Curvature(
+        Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh).on_device()
+    )
 
 
 def gauss_newton(
@@ -194,37 +213,37 @@ def gauss_newton(
     batch_size: int | None = None,
     *,
     loss: Loss | None = None,
+    args: Any = (),
     only: Selection = None,
     mesh: Mesh | None = None,
 ) -> Curvature:
     """Jᵀ·H·J, with J the Jacobian of ``model`` and H the Hessian of ``loss`` in the outputs.
 
-    The functions are ``model(params, batch)`` and ``loss(outputs, batch)``, without the batch where
-    there is no data. By default the outputs are residuals and the loss is half their sum of
-    squares, for each row. The matrix has no negative eigenvalues if the loss is convex.
+    The functions are ``model(params, batch, *args)`` and ``loss(outputs, batch)``, without the
+    batch where there is no data. By default the outputs are residuals and the loss is half their
+    sum of squares, for each row. The matrix has no negative eigenvalues if the loss is convex.
 
     >>> print(jn.gauss_newton(lambda w: 1 - w[0] * w[1], [1, 2]).dense())
     [[4. 2.]
      [2. 1.]]
     """
-    functions = Function.of(model, data is not None), as_pytree_function(loss or _half_squares)
-    linearized = Partial(_through_linear_model, *functions)
-    return hessian(linearized, params, data, batch_size, only=only, mesh=mesh)
+    outer = calling.checked_function(loss or _half_squares)
+    linear = functools.partial(
+        _through_linear_model, calling.checked_function(model), outer, data is not None
+    )
+    return hessian(linear, params, data, batch_size, args=args, only=only, mesh=mesh)
 
 
 def _half_squares(residuals: Tree, batch: Tree = None) -> jax.Array:
-    return trees.dot(residuals, residuals) / (2 * _data.rows_in(batch))
+    return trees.dot(residuals, residuals) / (2.0 * rows_in(batch))
 
 
-def _through_linear_model(
-    model: Function, loss: Loss, params: Tree, batch: Tree = None
-) -> jax.Array:
+def _through_linear_model(model: Loss, loss: Loss, has_data: bool, params: Tree, *rest: Any) -> Any:
     """The loss with the model replaced by its tangent. Its Hessian is the Gauss–Newton matrix."""
     moving = trees.float_arrays(params)
     anchor = jax.lax.stop_gradient(moving)
-    shift = each(lambda x, x0: x - x0, moving, anchor)
-    outputs, change = jax.jvp(
-        lambda x: model.evaluate(trees.merge(x, params), batch), (anchor,), (shift,)
+    outputs, push = linearized(
+        lambda x: calling.evaluate(model, trees.merge(x, params), *rest), anchor
     )
-    outputs = each(lambda y, dy: y + dy, outputs, change)
-    return loss(outputs) if batch is None else loss(outputs, batch)
+    change = push(each(jnp.subtract, moving, anchor))
+    return loss(each(jnp.add, outputs, change), *rest[:has_data])

@@ -4,17 +4,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import MAX_BYTES, Seed
-from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import HasStatus, Status, result
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature.classification import report
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.evidence import Spectrum, Standard
-from jaxopt_notes.curvature.problem import Problem
+from jaxopt_notes.curvature.operators import check_dense_fits
 
 _STEPS_PER_START = 100
 _FARTHEST = 1e3  # times max(1, ‖x0‖): a climb that gets this far has left the landscape
@@ -46,7 +48,17 @@ class Search(HasStatus):
 
 
 def find_critical_point(
-    f: Loss, x0: Tree, index: int = 1, *, max_steps: int = 5000, seed: Seed = 0
+    f: Loss,
+    x0: Tree,
+    index: int = 1,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    args: Any = (),
+    only: Selection = None,
+    mesh: Mesh | None = None,
+    max_steps: int = 5000,
+    seed: Seed = 0,
 ) -> Search:
     """Search from ``x0`` for a stationary point whose Hessian has ``index`` negative eigenvalues.
 
@@ -58,13 +70,13 @@ def find_critical_point(
     >>> print(found.point.kind.name, abs(found.params).round(4))
     SADDLE [0. 0.]
     """
-    problem = Problem.of(f, x0)
-    problem.check_dense_fits(MAX_BYTES)
-    if checks.count("index", index, minimum=0) > problem.size:
-        raise ValueError(f"index {index} exceeds the number of parameters, {problem.size}")
+    objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+    check_dense_fits(objective, MAX_BYTES)
+    if checks.count("index", index, minimum=0) > objective.size:
+        raise ValueError(f"index {index} exceeds the number of parameters, {objective.size}")
     limit = checks.count("max_steps", max_steps)
-    code, moved, point, steps = _search(problem, int(index), limit, checks.as_key("seed", seed))
-    return Search(code, problem.objective.whole(moved), point, steps)
+    code, moved, point, steps = _search(objective, int(index), limit, checks.as_key("seed", seed))
+    return Search(code, objective.whole(moved), point, steps)
 
 
 class _Place(NamedTuple):
@@ -95,14 +107,14 @@ def _step(spectrum: Spectrum, index: int, trust: jax.Array) -> jax.Array:
     return jnp.where(wrong, jnp.where(slopes > 0, -trust, trust), damped)
 
 
-@precise
-def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tuple[Any, ...]:
-    x0, eps = problem.point, problem.eps
+@analysis
+def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) -> tuple[Any, ...]:
+    x0, eps = objective.point, objective.eps
     unit = jnp.maximum(1, trees.norm(x0))
 
     def look(x: jax.Array) -> _Place:
         standard = Standard.at(x, eps)
-        spectrum = Spectrum.of(problem.at(x), standard)
+        spectrum = Spectrum.of(objective.at(x), standard)
         return _Place(x, spectrum, trees.norm(spectrum.newton_step) / standard.radius)
 
     def advance(walk: _Walk) -> _Walk:
@@ -146,10 +158,8 @@ def _search(problem: Problem, index: int, max_steps: int, key: jax.Array) -> tup
     walk = _Walk(first, unit / 10, x0, slope, zero, zero, zero, jnp.array(False))
     walk = jax.lax.while_loop(lambda w: finite & ~w.found & (w.steps < max_steps), advance, walk)
 
-    moved = trees.each(
-        lambda new, old: new.astype(old.dtype), problem.tree(walk.best), problem.params
-    )
-    point = report(problem._replace(params=moved), key)
+    moved = objective.rounded(walk.best)
+    point = report(objective.with_model(moved, objective.state), key)
     success = walk.found & (point.index == index) & (point.code < Kind.NOT_STATIONARY)
     cases = [success, ~finite, walk.found]
     code = jnp.select(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes.curvature.problem import Problem, analysis
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg import eigen, stochastic
 from jaxopt_notes.linalg.dense import matrix_of
 
@@ -111,7 +111,7 @@ class Estimate:
 
 
 def extreme_pairs(
-    problem: Problem,
+    objective: Objective,
     k: int,
     which: eigen.Which,
     tolerance: float | None,
@@ -120,8 +120,8 @@ def extreme_pairs(
     is_dense: bool,
     key: jax.Array,
 ) -> eigen.Pairs:
-    x, eps = problem.point, problem.eps
-    product = problem.at(x).product
+    x, eps = objective.point, objective.eps
+    product = objective.at(x).product
     accuracy = eigen.Accuracy(eps**0.5 if tolerance is None else tolerance, eps)
     if is_dense:
         return eigen.of_matrix(matrix_of(product, x), k, which, accuracy)
@@ -129,16 +129,18 @@ def extreme_pairs(
 
 
 @analysis
-def eigenpairs(problem: Problem, *options: Any) -> Eigenpairs:
-    pairs = extreme_pairs(problem, *options)
-    vectors = jax.vmap(problem.tree)(pairs.vectors)
+def eigenpairs(objective: Objective, *options: Any) -> Eigenpairs:
+    pairs = extreme_pairs(objective, *options)
+    vectors = jax.vmap(objective.tree)(pairs.vectors)
     return Eigenpairs(pairs.converged, pairs.values, vectors, pairs.residuals, pairs.products)
 
 
 @analysis
-def density(problem: Problem, steps: int, probes: int, is_dense: bool, key: jax.Array) -> Density:
-    x = problem.point
-    product = problem.at(x).product
+def density(
+    objective: Objective, steps: int, probes: int, is_dense: bool, key: jax.Array
+) -> Density:
+    x = objective.point
+    product = objective.at(x).product
     if is_dense:
         nodes, _ = eigen.eigh(matrix_of(product, x))
         return Density(jnp.int32(x.size), nodes, jnp.full_like(nodes, 1 / x.size))
@@ -150,10 +152,10 @@ def density(problem: Problem, steps: int, probes: int, is_dense: bool, key: jax.
 
 @analysis
 def diagonal_and_trace(
-    problem: Problem, probes: int, is_dense: bool, key: jax.Array
+    objective: Objective, probes: int, is_dense: bool, key: jax.Array
 ) -> tuple[Estimate, Estimate]:
-    x = problem.point
-    product = problem.at(x).product
+    x = objective.point
+    product = objective.at(x).product
     if is_dense:
         diagonal = jnp.diag(matrix_of(product, x))
         mean = jnp.append(diagonal, diagonal.sum())
@@ -162,6 +164,6 @@ def diagonal_and_trace(
         mean, error = stochastic.diagonal_and_trace(product, x, probes, key)
         products = jnp.int32(probes)
     return (
-        Estimate(products, problem.tree(mean[:-1]), problem.tree(error[:-1])),
+        Estimate(products, objective.tree(mean[:-1]), objective.tree(error[:-1])),
         Estimate(products, mean[-1], error[-1]),
     )

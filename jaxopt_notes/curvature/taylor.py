@@ -1,14 +1,17 @@
 """The second-order model of a function."""
 
+from typing import Any
+
 import jax
 from jax.sharding import Mesh
 
-from jaxopt_notes._core import _data
+from jaxopt_notes._core import inputs
 from jaxopt_notes._core.results import result
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, norm
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature.operators import Curvature, hessian
-from jaxopt_notes.curvature.problem import Problem, analysis
 
 
 @result
@@ -25,7 +28,12 @@ class Taylor:
     hessian: Curvature
 
     def __call__(self, point: Tree) -> jax.Array:
-        return _evaluate(self.hessian.problem, self.value, self.gradient, _data.with_arrays(point))
+        return _evaluate(
+            self.hessian.objective,
+            self.value,
+            self.gradient,
+            inputs.with_arrays(point, "the point", inputs.as_array),
+        )
 
     def _describe(self) -> str:
         return (
@@ -36,7 +44,14 @@ class Taylor:
 
 
 def taylor(
-    f: Loss, x: Tree, data: Tree = None, batch_size: int | None = None, *, mesh: Mesh | None = None
+    f: Loss,
+    x: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    args: Any = (),
+    only: Selection = None,
+    mesh: Mesh | None = None,
 ) -> Taylor:
     """The quadratic that matches ``f`` at ``x``. It is matrix-free, and can be differentiated.
 
@@ -44,18 +59,18 @@ def taylor(
     >>> print(model(1.0))
     2.5
     """
-    operator = hessian(f, x, data, batch_size, mesh=mesh)
-    return Taylor(*_value_and_gradient(operator.problem), operator)
+    operator = hessian(f, x, data, batch_size, args=args, only=only, mesh=mesh)
+    return Taylor(*_value_and_gradient(operator.objective), operator)
 
 
 @analysis
-def _value_and_gradient(problem: Problem) -> tuple[jax.Array, Tree]:
-    local = problem.at(problem.point)
-    return local.value, problem.tree(local.gradient)
+def _value_and_gradient(objective: Objective) -> tuple[jax.Array, Tree]:
+    local = objective.at(objective.point)
+    return local.value, objective.tree(local.gradient)
 
 
 @analysis
-def _evaluate(problem: Problem, value: jax.Array, gradient: Tree, point: Tree) -> jax.Array:
-    way = problem.flat(point) - problem.point
-    curve = problem.at(problem.point).product(way)
-    return value + way @ (problem.flat(gradient) + curve / 2)
+def _evaluate(objective: Objective, value: jax.Array, gradient: Tree, point: Tree) -> jax.Array:
+    way = objective.flat(point) - objective.point
+    curve = objective.at(objective.point).product(way)
+    return value + way @ (objective.flat(gradient) + curve / 2)

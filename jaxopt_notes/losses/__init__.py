@@ -6,6 +6,7 @@ A wrong shape is an error. So is a label outside its range, or if it is traced, 
 the gradient are NaN.
 """
 
+from jaxopt_notes.losses._reduce import weighted_mean
 from jaxopt_notes.losses.embedding import cosine_embedding, l1_hinge_embedding
 from jaxopt_notes.losses.likelihood import (
     binary_cross_entropy,
@@ -40,5 +41,6 @@ __all__ = [
     "smooth_l1",
     "soft_cross_entropy",
     "soft_margin",
+    "weighted_mean",
     "zero_one",
 ]

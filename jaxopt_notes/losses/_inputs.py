@@ -7,22 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import inputs, trees
+from jaxopt_notes._core.compilation import lenient
 
 ArrayLike = Any
 """A JAX or NumPy array, a list or a number."""
 
 
-def array(x: ArrayLike) -> Any:
+def array(x: ArrayLike, name: str) -> Any:
     """An array, left on the host if that is where it is."""
     if isinstance(x, jax.Array):
         return x
-    return jnp.asarray(x) if trees.is_traced(x) else np.asarray(x)
+    return jnp.asarray(x) if trees.is_traced(x) else inputs.as_data(x, name)
+
+
+def _check_labels(named: dict[str, ArrayLike]) -> None:
+    tables = {name: x for name, x in named.items() if inputs.is_table(x)}
+    inputs.check_labels([axis for name, x in tables.items() for axis in inputs.label_axes(x, name)])
 
 
 def alike(**named: ArrayLike) -> list[Any]:
     """The arrays, which must have one shape: broadcasting would compare all rows with all rows."""
-    arrays = [array(x) for x in named.values()]
+    _check_labels(named)
+    arrays = [array(x, name) for name, x in named.items()]
     if len({x.shape for x in arrays}) > 1:
         shapes = " and ".join(f"{name} {x.shape}" for name, x in zip(named, arrays, strict=True))
         raise ValueError(f"the shapes of {shapes} must be equal")
@@ -31,7 +38,8 @@ def alike(**named: ArrayLike) -> list[Any]:
 
 def per_row(name: str, rows: ArrayLike, labels: ArrayLike) -> list[Any]:
     """Vectors along the last axis, and one label for each of them."""
-    rows, labels = array(rows), array(labels)
+    _check_labels({name: rows, "labels": labels})
+    rows, labels = array(rows, name), array(labels, "labels")
     if rows.ndim == 0 or rows.shape[:-1] != labels.shape:
         raise ValueError(
             f"labels must have the shape of {name} {rows.shape} without its last axis, "
@@ -46,6 +54,7 @@ class Domain(NamedTuple):
     description: str
     holds: Callable[[Any], Any]  # works on NumPy and on JAX arrays
 
+    @lenient
     def __call__(self, name: str, x: Any) -> Any:
         if trees.is_traced(x):
             return x * jnp.where(self.holds(trees.widen(x)), 1.0, jnp.nan)

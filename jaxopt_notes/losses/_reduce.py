@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import lenient
+from jaxopt_notes._core.forms import marked_mean
 from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike, array
 
 Reduction = Literal["mean", "sum", "none"]
@@ -23,6 +25,7 @@ class Counted(NamedTuple):
     counts: jax.Array
 
 
+@lenient
 def reduced(
     formula: Callable[..., jax.Array | Counted],
     inputs: list[Any],
@@ -41,7 +44,7 @@ def reduced(
     if degree != 2 and any(map(trees.is_complex, inputs)):
         raise TypeError("this loss needs real inputs; only mse takes complex ones")
     if weights is not None:
-        weights = WEIGHTS("weights", array(weights))
+        weights = WEIGHTS("weights", array(weights, "weights"))
     return _reduced(formula, reduction, degree, inputs, weights, settings)
 
 
@@ -61,22 +64,25 @@ def _reduced(
         weights = _aligned(trees.in_precision_of(weights, inputs[0]), shape)
         inputs = [_excused(x, weights) for x in inputs]
 
+    scale: Any = 1.0
+    if weights is not None and reduction == "mean":  # which does not depend on the weights' scale
+        scale = trees.reciprocal_scale(weights.max(initial=0))
+
     def terms(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-        """Losses whose sum, over the divisor, is the result."""
+        """Weighted losses, and their total weight."""
         outcome = formula(*inputs)
         losses, counts = outcome if isinstance(outcome, Counted) else (outcome, None)
-        factor = weights
-        if factor is not None:
-            if reduction == "mean":  # the mean does not depend on the weights' scale
-                factor = factor * trees.reciprocal_scale(factor.max(initial=0))
+        if weights is not None:
+            factor = weights * scale
             losses = factor * _excused(losses, factor)
             counts = jnp.broadcast_to(factor if counts is None else factor * counts, losses.shape)
-        return losses, max(losses.size, 1) if counts is None else trees.nonzero(counts.sum())
+        return losses, float(losses.size) if counts is None else counts.sum()
 
     if reduction != "mean":
         losses, _ = terms(*inputs)
         return losses if reduction == "none" else losses.sum()
-    losses, divisor = terms(*inputs)
+    losses, weight = terms(*inputs)
+    divisor = max(weight, 1.0) if isinstance(weight, float) else trees.nonzero(weight)
     mean = losses.sum() / divisor
 
     # If the sum overflows, the terms are divided first; if they may overflow too, the inputs are.
@@ -88,8 +94,21 @@ def _reduced(
         return (scaled / divisor).sum() * unit**degree
 
     if losses.size < LARGE:
-        return trees.valued(mean, jnp.where(jnp.isfinite(plain), plain, without_overflow()))
-    return trees.valued(mean, jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow))
+        safe = jnp.where(jnp.isfinite(plain), plain, without_overflow())
+    else:
+        safe = jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow)
+    return marked_mean(trees.valued(mean, safe), trees.in_precision_of(weight / scale, mean))
+
+
+def weighted_mean(values: ArrayLike, weights: ArrayLike = None) -> jax.Array:
+    """Σ weight·value / Σ weight, for a loss of your own. The weights may be a mask.
+
+    Like the mean in any loss here, it is combined over batches by its weights and not by rows.
+
+    >>> print(jn.losses.weighted_mean([1.0, 2.0, jnp.nan], [True, True, False]))
+    1.5
+    """
+    return reduced(jnp.positive, [array(values, "values")], weights, "mean")
 
 
 def _aligned(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:

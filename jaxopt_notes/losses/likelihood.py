@@ -51,7 +51,9 @@ def sigmoid_cross_entropy(
     """
     logits, targets = alike(logits=logits, targets=targets)
     if positive_weight is not None:
-        positive_weight = WEIGHTS("positive_weight", _inputs.array(positive_weight))
+        positive_weight = WEIGHTS(
+            "positive_weight", _inputs.array(positive_weight, "positive_weight")
+        )
         if positive_weight.shape not in ((), (1,), logits.shape[-1:]):
             raise ValueError(
                 f"positive_weight {positive_weight.shape} must be a number "
@@ -149,7 +151,7 @@ def _classes(
     rows, labels = _inputs.per_row(name, rows, labels)
     _inputs.class_ids(labels, rows.shape[-1], ignore_label)
     if class_weights is not None:
-        class_weights = WEIGHTS("class_weights", _inputs.array(class_weights))
+        class_weights = WEIGHTS("class_weights", _inputs.array(class_weights, "class_weights"))
         if class_weights.shape != rows.shape[-1:]:
             raise ValueError(
                 f"class_weights {class_weights.shape} must match "

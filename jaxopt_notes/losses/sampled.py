@@ -132,8 +132,11 @@ def _contrast(own: jax.Array, others: jax.Array, labels: jax.Array, drawn: jax.A
 
 
 def _vocabulary(table: ArrayLike, bias: ArrayLike, noise: ArrayLike) -> _Vocabulary:
-    table = _inputs.array(table)
-    bias, noise = (None if x is None else _inputs.array(x) for x in (bias, noise))
+    table = _inputs.array(table, "table")
+    bias, noise = (
+        None if x is None else _inputs.array(x, name)
+        for name, x in (("bias", bias), ("noise", noise))
+    )
     for name, x in (("bias", bias), ("noise", noise)):
         if x is not None and x.shape != table.shape[:1]:
             raise ValueError(

@@ -9,7 +9,6 @@ from jax.tree_util import Partial
 
 from jaxopt_notes import transforms as t
 from jaxopt_notes._core import checks
-from jaxopt_notes._objective.objective import as_pytree_function
 from jaxopt_notes.optimizers._shared import decay_weights, rms, series, velocity
 from jaxopt_notes.transforms.settings import Count, Decay, DType, NonNegative, checked
 from jaxopt_notes.transforms.value import Link, Transformation
@@ -52,7 +51,8 @@ def schedule_free(
     3.0
     """
     if callable(learning_rate):
-        learning_rate = Partial(_next_rate, as_pytree_function(learning_rate))
+        is_leaf = jax.tree_util.all_leaves([learning_rate])
+        learning_rate = Partial(_next_rate, Partial(learning_rate) if is_leaf else learning_rate)
     average = t.averaging(learning_rate, b1, weight_lr_power, state_dtype)
     return t.chain(base=base_optimizer, averaging=average)
 

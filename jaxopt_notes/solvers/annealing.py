@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.checks import Seed, count
 from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree, choose
-from jaxopt_notes._objective.objective import checked_scalar
+from jaxopt_notes._objective.calling import scalar
+from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes._objective.reading import arguments
+from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.minimize import minimize
-from jaxopt_notes.solvers.result import Result
-from jaxopt_notes.solvers.task import Task
+from jaxopt_notes.solvers.regions import Box, Region
+from jaxopt_notes.solvers.result import Result, whole
 
 _STAGES = 100
 _COLDEST = 1e-5
@@ -49,6 +55,10 @@ def anneal(
     *,
     bounds: tuple[Tree, Tree] | None = None,
     move: Callable[[jax.Array, Tree], Tree] | None = None,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     steps: int = 4000,
     chains: int = 32,
     temperature: float | None = None,
@@ -80,6 +90,8 @@ def anneal(
     if not callable(cooling):
         checks.one_of("cooling", cooling, _COOLING)
         cooling = _COOLING[cooling]
+    else:
+        cooling = trace(cooling, (0.5,))
     plan = _Plan(
         count("chains", chains),
         -(-count("steps", steps) // _STAGES),
@@ -88,29 +100,29 @@ def anneal(
         checks.as_key("seed", seed),
     )
     if move is None:
-        task = Task.of(f, x0, args, bounds)
-        return task.whole(_continuous(task, plan, polish is None or bool(polish)))
-    if bounds is not None or polish:
-        raise ValueError("bounds and polish cannot be combined with a move of your own")
-    start = jax.tree.map(jnp.asarray, _data.with_arrays(x0))
-    return _discrete(f, start, args if type(args) is tuple else (args,), move, plan)
+        objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+        region, polish = bounded(objective, bounds, x0), polish is None or bool(polish)
+        return whole(objective, _continuous(objective, region, plan, polish))
+    if polish or any(x is not None for x in (bounds, data, only, mesh)):
+        raise ValueError("bounds, polish, data, only and mesh cannot go with a move of your own")
+    start, args = jax.tree.map(jnp.asarray, inputs.with_arrays(x0, "x0")), arguments(args)
+    with jax.default_matmul_precision("highest"):
+        value = trace(lambda x: scalar(trees.widen(f(x, *args))), (start,))
+        return _discrete(value, start, trace(move, (plan.key, start)), plan)
 
 
 @precise
-def _discrete(f: Any, start: Tree, args: tuple[Any, ...], move: Any, plan: _Plan) -> Result:
-    def value(x: Tree) -> jax.Array:
-        return checked_scalar(trees.widen(f(x, *args)))
-
+def _discrete(value: Traced, start: Tree, move: Traced, plan: _Plan) -> Result:
     def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.split(key, shape)
 
     return _search(value, start, draw, lambda key, x, _: move(key, x), plan)
 
 
-@precise
-def _continuous(task: Task, plan: _Plan, polish: bool) -> Result:
-    lower, upper = task.box.lower, task.box.upper
-    x0 = jnp.clip(task.x0, lower, upper) * jnp.where(lower <= upper, 1, jnp.nan)
+@analysis
+def _continuous(objective: Objective, region: Region, plan: _Plan, polish: bool) -> Result:
+    lower, upper = Box.of(region, objective.point).bounds
+    x0 = jnp.clip(objective.point, lower, upper) * jnp.where(lower <= upper, 1, jnp.nan)
     reach = jnp.where(jnp.isfinite(upper - lower), upper - lower, 10 * jnp.maximum(abs(x0), 1))
     positions = jnp.arange(x0.size, dtype=jnp.uint32)
 
@@ -126,9 +138,9 @@ def _continuous(task: Task, plan: _Plan, polish: bool) -> Result:
         x = jnp.where(x < lower, 2 * lower - x, jnp.where(x > upper, 2 * upper - x, x))
         return jnp.clip(x, lower, upper)
 
-    found = _search(task.scalar, x0, draw, move, plan)
+    found = _search(objective.value, x0, draw, move, plan)
     if polish:
-        local = minimize(task.scalar, found.params, bounds=task.bounds and (lower, upper))
+        local = minimize(objective.value, found.params, bounds=region.bounds)
         better = (local.value <= found.value) & jnp.isfinite(local.value)
         found = replace(
             found,
@@ -137,7 +149,7 @@ def _continuous(task: Task, plan: _Plan, polish: bool) -> Result:
             value=jnp.where(better, local.value, found.value),
             evaluations=found.evaluations + local.evaluations,
         )
-    return replace(found, params=task.params(found.params))
+    return replace(found, params=objective.rounded(found.params))
 
 
 def _search(
@@ -155,7 +167,9 @@ def _search(
     def stage(carry: tuple[Any, ...], index: jax.Array) -> tuple[tuple[Any, ...], None]:
         walkers, hottest, shortest = carry
         keys = jax.random.split(jax.random.fold_in(plan.key, index), 2)
-        now, following = hottest * jnp.stack([plan.cooling((index + i) / _STAGES) for i in (0, 1)])
+        now, following = hottest * jnp.stack(
+            [plan.cooling((index + i).astype(float) / _STAGES) for i in (0, 1)]
+        )
         now = jnp.where(index == 0, jnp.inf, now)
         luck = jax.random.uniform(keys[0], (shape[0] + 1, shape[1]), dtype)
 

@@ -1,13 +1,16 @@
 """Derivatives of a solution by the implicit function theorem, not through the solver's steps."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
+from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Columns, Modes, column_lengths, matrix_of
 from jaxopt_notes.linalg.lanczos import Product
@@ -41,7 +44,7 @@ def as_root(
     def root(constants: list[Any], found: jax.Array, code: jax.Array) -> jax.Array:
         return found
 
-    @root.defjvp
+    @functools.partial(root.defjvp, symbolic_zeros=True)
     def root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         constants, found, code = primals
         x = root(*primals)
@@ -49,8 +52,13 @@ def as_root(
         def residual(constants: list[Any], x: jax.Array) -> jax.Array:
             return jax.core.eval_jaxpr(program.jaxpr, constants, found, x)[0]
 
-        _, push = jax.jvp(lambda constants: residual(constants, x), primals[:1], tangents[:1])
-        _, product = jax.linearize(lambda x: residual(constants, x), x)
+        # A constant that is not varied may have an infinite slope, which a zero would make NaN.
+        changes = [None if isinstance(t, SymbolicZero) else t for t in tangents[0]]
+        varied = trees.each(lambda _, constant: constant, changes, constants)
+        push = jnp.zeros_like(x)
+        if jax.tree.leaves(varied):
+            push = linearized(lambda v: residual(trees.merge(v, constants), x), varied)[1](changes)
+        _, product = linearized(lambda x: residual(constants, x), x)
         solve = _solve_definite if definite else _solve_general
         change = jax.lax.custom_linear_solve(product, -push, solve, solve, symmetric=definite)
         return x, change * jnp.where(code == Status.SUCCESS, 1, jnp.nan)

@@ -7,22 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained import augmented
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
 from jaxopt_notes.solvers.methods.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.methods.recipes import LBFGS, bfgs, newton
-from jaxopt_notes.solvers.result import Result
+from jaxopt_notes.solvers.regions import Box, Proximal, Region
+from jaxopt_notes.solvers.result import Result, whole
 from jaxopt_notes.solvers.surface import Surface
-from jaxopt_notes.solvers.task import Task
+from jaxopt_notes.transforms.captures import traced_link
 from jaxopt_notes.transforms.value import Link, rule_of
 
 MAX_STEPS = 5000
@@ -31,13 +34,13 @@ _BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
 
 
 def options(
-    task: Task, max_steps: Any, tolerance: Any, escape_saddles: bool, record_path: bool
+    objective: Objective, max_steps: Any, tolerance: Any, escape_saddles: bool, record_path: bool
 ) -> loop.Options:
     max_steps = min(checks.count("max_steps", max_steps, minimum=0), 2**31 - 2)
     path_length = (max_steps + 1) * bool(record_path)
     if record_path:
-        x0 = task.x0
-        checks.matrix_fits(path_length, x0.size, x0.dtype, "lower max_steps to record the path")
+        advice = "lower max_steps to record the path"
+        checks.matrix_fits(path_length, objective.size, objective.dtype, advice)
     tolerance = None if tolerance is None else checks.positive("tolerance", tolerance)
     return loop.Options(np.int32(max_steps), tolerance, bool(escape_saddles), path_length)
 
@@ -53,7 +56,10 @@ def minimize(
     inequalities: Constraint = None,
     penalty: Any = None,
     projection: Callable[[Tree], Tree] | None = None,
+    data: Tree = None,
+    batch_size: int | None = None,
     only: Selection = None,
+    mesh: Mesh | None = None,
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
     escape_saddles: bool = True,
@@ -77,6 +83,8 @@ def minimize(
         penalty: One of ``jn.regularizers``, added to f through its prox so that zeros are exact.
         projection: A function from parameters to the nearest allowed ones, such as one of
             ``optax.projections``.
+        data, batch_size, mesh: As for ``hessian``. The function is then ``f(params, batch, *args)``,
+            and its mean over all rows is minimized. Constraints take no batch.
         only: Path patterns for the leaves to vary. The others stay as they are.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
             default is the root of the precision.
@@ -90,23 +98,35 @@ def minimize(
     >>> print(found.params.round(4), found.multipliers.equalities.round(4))
     [-1. -1.] 0.5
     """
-    task, given = Task.of(f, x0, args, bounds, only), Given.of(equalities, inequalities)
-    chosen = options(task, max_steps, tolerance, escape_saddles, record_path)
+    objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+    region, given = bounded(objective, bounds, x0), Given.of(equalities, inequalities)
+    chosen = options(objective, max_steps, tolerance, escape_saddles, record_path)
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:
-        _check_combination(task, given, method, penalty)
-        method = _PROXIMAL
-    method = _default(task, given) if method is None else method
+        _check_combination(region, given, method, penalty)
+        method, region = _PROXIMAL, Proximal.of(penalty, projection, objective.coordinates, region)
+    method = (
+        _default(objective, region, given)
+        if method is None
+        else traced_method(method, objective.params)
+    )
     if given:
-        return task.whole(_constrained(task, given, method, chosen))
-    return task.whole(_minimize(task, method, chosen, penalty, projection))
+        return whole(
+            objective, _constrained(objective, region, given.traced(objective), method, chosen)
+        )
+    return whole(objective, _minimize(objective, region, method, chosen))
 
 
-def _default(task: Task, given: Given) -> Link:
-    size = task.coordinates.size
+def traced_method(method: Link, params: Tree) -> Link:
+    with jax.default_matmul_precision("highest"):
+        return traced_link(method, params)
+
+
+def _default(objective: Objective, region: Region, given: Given) -> Link:
+    size = objective.size
     if given and size <= DENSE_UP_TO:
         return _NEWTON
-    return _BFGS if task.bounds is None and size <= _BFGS_UP_TO else LBFGS
+    return _BFGS if not isinstance(region, Box) and size <= _BFGS_UP_TO else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:
@@ -118,77 +138,83 @@ def check_proximal(penalty: Any, projection: Any) -> None:
         raise TypeError(f"projection must be a function of the parameters, not {projection!r}")
 
 
-def _check_combination(task: Task, given: Given, method: Link | None, penalty: Any) -> None:
+def _check_combination(region: Region, given: Given, method: Link | None, penalty: Any) -> None:
     what = "a projection" if penalty is None else f"the penalty {penalty!r}"
     if given:
         raise ValueError(f"{what} cannot be combined with equalities or inequalities")
-    if task.bounds is not None and not getattr(penalty, "separable", False):
+    if isinstance(region, Box) and not getattr(penalty, "separable", False):
         raise ValueError(f"{what} cannot be combined with bounds; l1, ridge and elastic_net can")
     if method is not None and method != _PROXIMAL:
         raise ValueError(f"{what} needs method=proximal_gradient(), which is its default")
 
 
-@precise
-def _minimize(
-    task: Task, method: Link, chosen: loop.Options, penalty: Any, projection: Any
-) -> Result:
-    region = task.region(penalty, projection)
-    x, found = run(task, Surface(task.scalar, region=region), method, chosen)
-    if task.bounds is None or not region.smooth:
+@analysis
+def _minimize(objective: Objective, region: Region, method: Link, chosen: loop.Options) -> Result:
+    x, found = run(objective, Surface(objective.value, region=region), method, chosen)
+    if not isinstance(region, Box):
         return found
-    multipliers, active = Constraints.of(task, Given(None, None)).report(x, x[:0])
+    multipliers, active = Constraints.of(objective, region, None).report(x, x[:0])
     return replace(found, multipliers=multipliers, active=active)
 
 
 def run(
-    task: Task, surface: Surface, method: Link, chosen: loop.Options
+    objective: Objective, surface: Surface, method: Link, chosen: loop.Options
 ) -> tuple[jax.Array, Result]:
     """Minimize over a surface. Returns the flat solution and the result."""
     region, rule = surface.region, rule_of(method)
-    outcome = detached(lambda: loop.solve(surface, task.x0, rule, task.coordinates, chosen))
-    code = _code(task, outcome)
+    outcome = detached(
+        lambda: loop.solve(surface, objective.point, rule, objective.coordinates, chosen)
+    )
+    code = _code(region, outcome)
     x = as_root(
         lambda found: region.conditions(jax.grad(surface.value), found),
         outcome.best.x,
         code,
         definite=region.smooth,
     )
-    return x, _result(task, lambda x: surface.value(x) + region.penalty(x), x, code, outcome)
+    return x, _result(objective, lambda x: surface.value(x) + region.penalty(x), x, code, outcome)
 
 
-@precise
-def _constrained(task: Task, given: Given, method: Link, chosen: loop.Options) -> Result:
-    constraints, size = Constraints.of(task, given), task.coordinates.size
+@analysis
+def _constrained(
+    objective: Objective, region: Region, given: Objective, method: Link, chosen: loop.Options
+) -> Result:
+    constraints, size = Constraints.of(objective, region, given), objective.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
         saddle = constraints.saddle_function((found[size:] > 0) | constraints.equal)
-        return constraints.widened(task.box).conditions(jax.grad(saddle), found)
+        return constraints.widened(constraints.box).conditions(jax.grad(saddle), found)
 
-    code = _code(task, outcome)
+    code = _code(region, outcome)
     point = as_root(conditions, jnp.append(outcome.best.x, y), code, definite=False)
     x, y = point[:size], point[size:]
     multipliers, active = constraints.report(x, y)
-    found = _result(task, task.scalar, x, code, outcome)
-    violation = constraints.excess(task.coordinates.flat(found.params)).max()
+    found = _result(objective, objective.value, x, code, outcome)
+    violation = constraints.excess(objective.coordinates.flat(found.params)).max()
     return replace(found, multipliers=multipliers, active=active, violation=violation)
 
 
-def _code(task: Task, outcome: loop.Outcome) -> jax.Array:
-    if task.bounds is None:
+def _code(region: Region, outcome: loop.Outcome) -> jax.Array:
+    box = region.within if isinstance(region, Proximal) else region
+    if not isinstance(box, Box):
         return outcome.code
-    return jnp.where((task.box.lower <= task.box.upper).all(), outcome.code, Status.INFEASIBLE)
+    return jnp.where((box.lower <= box.upper).all(), outcome.code, Status.INFEASIBLE)
 
 
 def _result(
-    task: Task, objective: Callable[..., Any], x: jax.Array, code: jax.Array, outcome: loop.Outcome
+    objective: Objective,
+    f: Callable[..., Any],
+    x: jax.Array,
+    code: jax.Array,
+    outcome: loop.Outcome,
 ) -> Result:
-    params = task.params(x)
+    params = objective.rounded(x)
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
-        value = objective(task.coordinates.flat(params))  # rounding has moved the point
+        value = f(objective.coordinates.flat(params))  # rounding has moved the point
     else:
-        value = trees.valued(objective(x), outcome.best.value)
-    path = jax.vmap(task.coordinates.tree)(outcome.path) if len(outcome.path) else None
+        value = trees.valued(f(x), outcome.best.value)
+    path = jax.vmap(objective.coordinates.tree)(outcome.path) if len(outcome.path) else None
     return Result(code, params, value, outcome.steps, outcome.evaluations, path)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.tracing import trace
 from jaxopt_notes.linalg.lanczos import Product, irregular
 
 Function = Callable[[jax.Array], jax.Array]
@@ -23,10 +25,16 @@ class NewtonSystem(NamedTuple):
     offset_gain: Any = 0.0  # how much the offset lowers the objective
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Region:
     """All of space, with nothing added to the function."""
 
     smooth = True
+
+    @property
+    def bounds(self) -> tuple[jax.Array, jax.Array] | None:
+        return None
 
     def enter(self, x: jax.Array) -> jax.Array:
         """The nearest point of the region."""
@@ -66,12 +74,23 @@ class Region:
         return gradient
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Box(Region):
     """Bounds. A variable that the gradient presses against one is held there."""
 
     lower: jax.Array
     upper: jax.Array
+
+    @classmethod
+    def of(cls, region: Region, like: jax.Array) -> "Box":
+        """The region if it is a box, and else an infinite one."""
+        far = jnp.full_like(like, jnp.inf)
+        return region if isinstance(region, cls) else cls(-far, far)
+
+    @property
+    def bounds(self) -> tuple[jax.Array, jax.Array]:
+        return self.lower, self.upper
 
     def enter(self, x: jax.Array) -> jax.Array:
         return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
@@ -113,6 +132,7 @@ class Box(Region):
         return lambda x: jnp.where(held, x - bound, gradient(jnp.where(held, bound, x)))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Proximal(Region):
     """A set or a penalty φ, known through ``prox(x, t)``: the minimizer of t·φ + ‖· − x‖²/2."""
@@ -124,13 +144,29 @@ class Proximal(Region):
     factor: Any = 1.0
     smooth = False
 
+    @classmethod
+    def of(cls, penalty: Any, projection: Any, like: Coordinates, within: Region) -> "Proximal":
+        """Of a user's penalty or projection, as it is now, on trees of those coordinates."""
+
+        def prox(x: jax.Array, t: jax.Array) -> jax.Array:
+            tree = like.tree(x)
+            return like.flat(projection(tree) if penalty is None else penalty.prox(tree, t))
+
+        def value(x: jax.Array) -> jax.Array:
+            return trees.cast(penalty(like.tree(x)), x.dtype)
+
+        x, t = jax.ShapeDtypeStruct((like.size,), like.dtype), jax.ShapeDtypeStruct((), like.dtype)
+        with jax.default_matmul_precision("highest"):
+            traced = trace(prox, (x, t)), None if penalty is None else trace(value, (x,))
+        return cls(*traced, within, bool(getattr(penalty, "convex", True)))
+
     def step(self, x: jax.Array, t: jax.Array) -> jax.Array:
-        return self.within.enter(self.prox(x, t * self.factor))
+        return self.within.enter(self.prox(x, trees.cast(t * self.factor, x.dtype)))
 
     def enter(self, x: jax.Array) -> jax.Array:
         if self.value is not None:
             return self.within.enter(x)
-        inside = self.prox(x, 0.0)
+        inside = self.prox(x, jnp.zeros((), x.dtype))
         rounding = 8 * jnp.finfo(x.dtype).eps * abs(x).max()
         return jnp.where((x == 0) & (abs(inside) <= rounding), 0, inside)
 

@@ -1,5 +1,6 @@
 """The one result of all solvers."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective
 
 _HEADLINES = {
     Status.SUCCESS: "Solved",
@@ -84,6 +86,11 @@ class Result(HasStatus):
             if getattr(self, name) is not None:
                 lines.append(f"  {name.replace('_', ' '):7} {getattr(self, name):.3g}")
         return "\n".join([*lines, f"  after {self.steps} steps and {self.evaluations} evaluations"])
+
+
+def whole(objective: Objective, found: Result) -> Result:
+    """A result for the moving leaves, with the other leaves put back."""
+    return dataclasses.replace(found, params=objective.whole(found.params))
 
 
 def _brief(tree: Tree) -> str:

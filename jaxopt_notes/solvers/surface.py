@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.derivatives import second_order
 from jaxopt_notes.linalg.lanczos import Product
 from jaxopt_notes.solvers.regions import Function, NewtonSystem, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
@@ -56,18 +57,8 @@ class Surface(NamedTuple):
         )
 
     def derivatives(self, x: jax.Array) -> tuple[jax.Array, Product, float]:
-        """The gradient, products with the Hessian, and their relative error.
-
-        If JAX cannot differentiate the function twice, they are differences of gradients.
-        """
-        eps, gradient = float(jnp.finfo(x.dtype).eps), jax.grad(self.value)
-        try:
-            # Reverse mode twice, because forward mode refuses a custom_vjp only when compiling.
-            slope, pull_back = jax.vjp(gradient, x)
-            jax.eval_shape(pull_back, x)
-        except (TypeError, ValueError, NotImplementedError):
-            return gradient(x), _by_differences(gradient, x, eps, self.region), eps**0.5
-        return slope, lambda v: pull_back(v)[0], eps
+        """The gradient, products with the Hessian, and their relative error."""
+        return second_order(self.value, x, self.region.inset)[1:]
 
     def newton_system(self, x: jax.Array, interior: Any = False) -> tuple[NewtonSystem, float]:
         gradient, hessian, eps = self.derivatives(x)
@@ -77,21 +68,6 @@ class Surface(NamedTuple):
         """Products with the Hessian in the variables that are free to move, and their error."""
         system, eps = self.newton_system(here.x)
         return system.product, eps
-
-
-def _by_differences(gradient: Product, x: jax.Array, eps: float, region: Region) -> Product:
-    reach = eps ** (1 / 3) * jnp.maximum(abs(x).max(), 1)
-    centre = region.inset(x, reach)
-
-    # One call at a time, since a function without second derivatives often has no batching rule.
-    @jax.custom_batching.sequential_vmap
-    def product(v: jax.Array) -> jax.Array:
-        h = reach / trees.nonzero(abs(v).max())
-        ends = [region.inset(centre + sign * h * v, 0 * reach) for sign in (1, -1)]
-        ahead, behind = jax.lax.map(gradient, jnp.stack(ends))
-        return (ahead - behind) / (2 * h)
-
-    return product
 
 
 class OverTrees(NamedTuple):

@@ -41,6 +41,7 @@ class Checkpoints:
             return fresh, table
         about = self._checked_description(number)
         self.saved = about["steps"], about["epochs"]
+        roundoff = np.array(about.get("roundoff", [0, 0]), fresh.roundoff.dtype)
         rows = np.zeros((about["epochs"], table.shape[1]), table.dtype)
         target = args.StandardRestore(_stored(fresh, rows))
         arrays = self._read(number, "arrays", target)
@@ -55,7 +56,9 @@ class Checkpoints:
                 else x
             )
 
-        return jax.tree.map_with_path(restored, fresh), np.array(arrays.get("history", rows))
+        progress = jax.tree.map_with_path(restored, fresh._replace(roundoff=None))
+        progress = progress._replace(roundoff=jax.device_put(roundoff, fresh.roundoff.sharding))
+        return progress, np.array(arrays.get("history", rows))
 
     def _read(self, number: int, item: str, how: Any) -> Any:
         try:
@@ -102,6 +105,7 @@ class Checkpoints:
             return
         about = {"format": FORMAT, "identity": self.identity}
         about |= {"steps": position[0], "epochs": position[1]}
+        about["roundoff"] = np.asarray(progress.roundoff).tolist()
         about["begun"] = len(table) + bool(progress.batches)
         args = self.orbax.args
         items = args.Composite(
@@ -120,7 +124,7 @@ def _stored(progress: Progress, table: np.ndarray) -> dict[str, Any]:
     """Plain arrays by name. Orbax refuses empty ones."""
     arrays = {
         _label(path): jax.random.key_data(x) if trees.is_key(x) else x
-        for path, x in jax.tree.leaves_with_path(progress)
+        for path, x in jax.tree.leaves_with_path(progress._replace(roundoff=None))
     }
     return {name: x for name, x in {**arrays, "history": table}.items() if x.size}
 

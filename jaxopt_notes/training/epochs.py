@@ -1,6 +1,5 @@
 """The compiled part of training: epochs, what is recorded after each, and rounds of them."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core._data import Batches
 from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._core.xla_cpu import with_fast_convolutions
+from jaxopt_notes._objective.batches import Batches
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.evidence import spectrum_ends
-from jaxopt_notes.curvature.problem import Problem
 from jaxopt_notes.training.steps import Best, Job, Progress, Snapshot, select, start, step
 from jaxopt_notes.transforms.scaling import learning_rate_at
 
@@ -42,36 +41,21 @@ def _rest_of_pass(progress: Progress, job: Job, until: Any = None) -> Progress:
     )
 
 
-def _scores(progress: Progress, job: Job, batches: Batches, validating: bool) -> jax.Array:
-    """The loss if ``validating``, and then each metric, as means over the rows."""
-    params, state = progress.evaluated
-    objective = job.objective.with_state(state).over(batches)
-    functions = {"the loss": objective.loss} if validating else {}
-    functions |= {f"the metric '{name}'": metric for name, metric in sorted(job.metrics.items())}
-
-    def on(batch: Tree) -> jax.Array:
-        values = [
-            dataclasses.replace(objective, loss=fn).on(job.narrowed(params), batch, name)
-            for name, fn in functions.items()
-        ]
-        return jnp.array(values, float)
-
-    return objective.layout.replicated(objective.mean(on, jnp.zeros(len(functions))))
+def _scores(objective: Objective, sums: Any = None) -> jax.Array:
+    return objective.layout.replicated(objective.mean(objective.params, sums=sums)[0])
 
 
 def _scores_in_memory(progress: Progress, job: Job) -> jax.Array:
-    if job.validation is not None:
-        return _scores(progress, job, job.validation, True)
-    if job.metrics:
-        return _scores(progress, job, job.objective.batches.resized(job.batch_size), False)
-    return jnp.zeros(0)
+    return (
+        jnp.zeros(0) if job.scores is None else _scores(job.scores.with_model(*progress.evaluated))
+    )
 
 
 def _eigenvalues(job: Job, model: Snapshot) -> jax.Array:
-    batches = job.objective.batches.resized(job.batch_size)
-    problem = Problem(job.objective.with_state(model.state).over(batches), model.params)
+    if job.curvature is None:
+        return jnp.zeros(0)
     with jax.default_matmul_precision("highest"):
-        return spectrum_ends(problem, job.key).astype(float)
+        return spectrum_ends(job.curvature.with_model(*model), job.key).astype(float)
 
 
 def _challenged(best: Best, model: Snapshot, loss: jax.Array, epoch: Any, delta: Any) -> Best:
@@ -98,13 +82,14 @@ def _close(progress: Progress, job: Job, scores: Any = None) -> tuple[Progress, 
             progress.losses[0] / progress.losses[1],
             trees.sqrt(progress.norms[0] / progress.norms[1]),
             learning_rate_at(job.optimizer, progress.steps - 1),
-            _eigenvalues(job, model) if job.eigenvalues else jnp.zeros(0),
+            _eigenvalues(job, model),
             scores,
         ]
     )
     progress = progress._replace(
         best=best,
         losses=jnp.zeros(2),
+        roundoff=jnp.zeros(2),
         norms=jnp.zeros(2),
         batches=jnp.int32(0),
         epochs=progress.epochs + finite,
@@ -169,6 +154,7 @@ def all_epochs(job: Job, params: Tree, room: tuple[int, int]) -> tuple[Progress,
 # The parts of an epoch on their own, for when some of the data is streamed.
 one_pass = _in_place(_rest_of_pass)
 close = _in_place(_close)
+evaluated = compiled(Progress.evaluated.fget)  # type: ignore[attr-defined]
 scores_on = compiled(with_fast_convolutions(_scores))
 
 
@@ -176,5 +162,4 @@ scores_on = compiled(with_fast_convolutions(_scores))
 def step_on(progress: Progress, job: Job, group: list[Tree]) -> Progress:
     """One step on the rows of one or more batches."""
     data = jax.tree.map(lambda *parts: jnp.concatenate(parts), *group)
-    job = job._replace(batch_size=max(len(x) for x in jax.tree.leaves(group)))
     return step(job, progress, Batches.of(data, None), 0, None, whole=False)

@@ -8,8 +8,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes.training.checkpoints import opened
 from jaxopt_notes.training.interrupts import deferred_interrupt
 from jaxopt_notes.training.plan import Plan, planned
@@ -26,6 +27,8 @@ def fit(
     epochs: int = 20,
     batch_size: int | None = 32,
     *,
+    args: Any = (),
+    only: Selection = None,
     validation: Tree = None,
     metrics: Mapping[str, Loss] | None = None,
     patience: int | None = None,
@@ -44,7 +47,7 @@ def fit(
 
     Args:
         loss: If it has an argument ``key``, that is a fresh random key at each step. One named
-            ``training`` is false in evaluation. It is compiled once for each function object.
+            ``training`` or ``train`` is false in evaluation.
         params: Any pytree, a flax nnx or Equinox model, or a ``Stateful``. It is left unchanged.
             Half precision is trained in float32.
         optimizer: One of ours or of optax's.
@@ -52,13 +55,15 @@ def fit(
             of batches. Without it, ``loss`` takes the parameters alone and an epoch is one step.
         epochs: The number of passes. Each uses every row once.
         batch_size: Rows at a time, or ``None`` for all of them.
+        args: Further arguments of the loss and the metrics, after the batch.
+        only: The leaves to train, chosen as for ``hessian``. The others get no gradient.
         validation: Data of either kind, on which the loss is measured after each epoch.
         metrics: Named functions like the loss, measured after each epoch on the validation data,
             or else on the training data.
         patience: Stop after this many epochs in which the validation loss has not fallen by more
             than ``min_delta``, and return the parameters of the best epoch.
         penalty: One of ``jn.regularizers``, applied through its prox so that zeros are exact.
-        accumulate: Batches per step. Their gradients are averaged by rows.
+        accumulate: Batches per step. The gradient is that of one call on all their rows.
         eigenvalues: Whether to record the Hessian's smallest and largest after each epoch.
         callback: Called with the run so far after each epoch. Returning ``True`` stops it.
         checkpoint: A directory to save to, and to resume from if it holds this run.
@@ -82,6 +87,8 @@ def fit(
         data,
         epochs,
         batch_size,
+        args=args,
+        only=only,
         validation=validation,
         metrics=metrics,
         patience=patience,

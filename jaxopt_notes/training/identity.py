@@ -14,6 +14,8 @@ import numpy as np
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective.devices import Layout
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.steps import Job
 from jaxopt_notes.transforms import apply_updates
@@ -37,9 +39,9 @@ def of(plan: Plan) -> dict[str, Any]:
         "precision": str(jnp.result_type(float)),
     }
     texts = {
-        "model": _shapes(trees.merge(plan.params, job.objective.fixed)),
+        "model": _shapes(trees.merge(plan.params, plan.objective.source.given)),
         "optimizer": {
-            "its recipe": re.sub(r"\s+| at 0x\w+", " ", repr(job.optimizer)),
+            "its recipe": re.sub(r"\s+| at 0x\w+", " ", repr(plan.optimizer)),
             **_shapes(jax.eval_shape(job.optimizer.init, wide)),
         },
         "data set": {"its kind": "a stream"} if streamed else _shapes(batches.data),
@@ -47,7 +49,9 @@ def of(plan: Plan) -> dict[str, Any]:
     }
     trials = {"optimizer or schedule": _optimizer_trial(job, plan.params)}
     if not streamed:
-        trials["model, loss or data set"] = _loss_trial(job, plan.params)
+        with jax.default_matmul_precision("highest"):
+            objective = plan.objective.traced()
+        trials["model, loss or data set"] = _loss_trial(objective, job.key)
     return {
         "texts": texts,
         "trials": {name: np.asarray(x, float).tolist() for name, x in trials.items()},
@@ -77,7 +81,7 @@ def _shapes(tree: Tree) -> dict[str, str]:
     }
 
 
-def _made_up(job: Job, params: Tree, salt: int) -> Tree:
+def _made_up(layout: Layout, params: Tree, salt: int) -> Tree:
     """Parameters that look random, of the size that a network would start with."""
     salts = iter(range(salt << 16, (salt + 1) << 16))
 
@@ -87,28 +91,28 @@ def _made_up(job: Job, params: Tree, salt: int) -> Tree:
         values = (bits.reshape(x.shape) / 2.0**31 - 1) / max(fan, 1) ** 0.5
         return values.astype(trees.widen(x).dtype)
 
-    return job.objective.layout.like_params(each(noise, params))
+    return layout.like_params(each(noise, params))
 
 
 @precise
-def _loss_trial(job: Job, params: Tree) -> jax.Array:
-    """The mean loss over all training rows, and its slope in one direction."""
-    objective = job.objective.over(job.objective.batches.resized(job.batch_size))
+def _loss_trial(objective: Objective, key: jax.Array) -> jax.Array:
+    """The means over the batches of the loss, and of its gradient's norm."""
+    params = _made_up(objective.layout, objective.params, 1)
 
-    def loss(x: Tree, batch: Tree) -> jax.Array:
-        return objective.in_training(job.narrowed(x), batch, job.key)[0]
+    def loss(x: Tree, state: Any, batch: Tree) -> jax.Array:
+        return objective.on(x, state, batch, key if objective.takes_key else None)[0][0]
 
-    def on(batch: Tree) -> jax.Array:
-        value, grads = jax.value_and_grad(loss)(_made_up(job, params, 1), batch)
-        return jnp.array([value, trees.norm(grads)], float)
+    def on(state: Any, batch: Tree, _: None) -> tuple[jax.Array, Any]:
+        value, grads = jax.value_and_grad(loss)(params, state, batch)
+        return jnp.array([value, trees.norm(grads)], float), state
 
-    return objective.layout.replicated(objective.mean(on, jnp.zeros(2)))
+    return objective.layout.replicated(objective.average(on)[0])
 
 
 @precise
 def _optimizer_trial(job: Job, params: Tree) -> jax.Array:
     """The lengths of a few steps on a bowl, and the learning rate far ahead."""
-    center = _made_up(job, params, 2)
+    center = _made_up(job.objective.layout, params, 2)
 
     def bowl(x: Tree) -> jax.Array:
         way = each(jnp.subtract, x, center)
@@ -121,7 +125,7 @@ def _optimizer_trial(job: Job, params: Tree) -> jax.Array:
         updates, state = job.optimizer.update(grads, state, x, **extras)
         return (apply_updates(x, updates), state), trees.norm(updates).astype(float)
 
-    x = _made_up(job, params, 1)
+    x = _made_up(job.objective.layout, params, 1)
     lengths = jax.lax.scan(step, (x, job.optimizer.init(x)), jnp.array([1, 0.1, 3, 0.01]))[1]
     rates = jax.vmap(lambda t: learning_rate_at(job.optimizer, t))(4 ** jnp.arange(13))
     return job.objective.layout.replicated(jnp.concatenate([lengths, rates + 1e-3 * rates.max()]))

@@ -1,24 +1,32 @@
 """``fit``'s arguments, checked and brought into the form that the compiled code takes."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxopt_notes._core import _data, checks, trees
-from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._core.xla_cpu import with_fast_convolutions
-from jaxopt_notes._objective.objective import Function, Loss, Objective, placed
-from jaxopt_notes._objective.streams import PLACEHOLDER, Stream, as_stream
+from jaxopt_notes._objective.batches import Batches, checked_rows
+from jaxopt_notes._objective.calling import Loss, Mode, any_tree, checked_function, evaluate, scalar
+from jaxopt_notes._objective.means import Need
+from jaxopt_notes._objective.objective import Objective, placed
+from jaxopt_notes._objective.passes import Streamed
+from jaxopt_notes._objective.streams import as_stream, check_columns
 from jaxopt_notes.training.epochs import advance, all_epochs
 from jaxopt_notes.training.run import History, Run, columns_of
 from jaxopt_notes.training.steps import Job, Patience, Progress, start
 from jaxopt_notes.transforms import chain, proximal
+from jaxopt_notes.transforms.captures import traced_link
 from jaxopt_notes.transforms.packing import packed_if_faster
 from jaxopt_notes.transforms.value import Link
 
@@ -32,21 +40,21 @@ class Plan(NamedTuple):
     job: Job
     params: Tree
     epochs: int
-    data: Stream | None
-    validation: Stream | None
+    data: Streamed | None
+    scores: Streamed | None  # where the validation loss or the metrics come from a stream
     accumulate: int
+    columns: list[str]
+    objective: Objective  # with the user's own objects, which the job leaves out
+    optimizer: Link  # likewise
 
     @property
     def is_streamed(self) -> bool:
-        return self.data is not None or self.validation is not None
-
-    @property
-    def columns(self) -> list[str]:
-        return columns_of(self.job, self.job.validation is not None or self.validation is not None)
+        return self.data is not None or self.scores is not None
 
     @property
     def validation_rows(self) -> Any:
-        return np.int32(0) + (0 if self.job.validation is None else self.job.validation.rows)
+        held = self.job.scores if "validation_loss" in self.columns else None
+        return np.int32(0) + (0 if held is None else held.batches.rows)
 
     def advance(self, progress: Progress, epochs: int, steps: Any) -> tuple[Progress, jax.Array]:
         room = MOST_PER_ROUND, len(self.columns)
@@ -58,13 +66,13 @@ class Plan(NamedTuple):
             return None
         progress = start(self.job, self.params)
         if not (self.is_streamed or trees.is_traced(progress)):
-            progress = self.advance(progress, 0, 0)[0]  # the loss may hold tracers
+            progress = self.advance(progress, 0, 0)[0]
         return None if trees.is_traced(progress) else progress
 
     def run_traced(self) -> Run:
         """All epochs as one compiled loop."""
         run = _whole_run(self.job, self.params, self.epochs, self.columns, self.validation_rows)
-        return run.handed_back(self.job)
+        return run.handed_back(self.objective)
 
 
 @compiled
@@ -82,6 +90,8 @@ def planned(
     epochs: int,
     batch_size: int | None,
     *,
+    args: Any = (),
+    only: Selection = None,
     validation: Tree = None,
     metrics: Mapping[str, Loss] | None = None,
     patience: int | None = None,
@@ -99,7 +109,13 @@ def planned(
     Plans share one compiled program if their numbers of training and validation rows are among the
     same two ``lengths``.
     """
-    stream, validation_stream = as_stream(data, "data"), as_stream(validation, "validation")
+    tables: dict[str, Any] = {}
+    stream, validation_stream = (
+        as_stream(data, "data", tables),
+        as_stream(validation, "validation", tables),
+    )
+    check_columns(data, "data", tables)
+    check_columns(validation, "validation", tables)
     if data is None and validation is not None:
         raise ValueError("validation needs data, and a loss that takes a batch")
     if patience is not None and validation is None:
@@ -107,34 +123,88 @@ def planned(
     if eigenvalues and stream:
         raise ValueError("eigenvalues needs the training data in memory, not a stream")
     accumulate = checks.count("accumulate", accumulate)
-    per_step = None if batch_size is None else checks.count("batch_size", batch_size) * accumulate
+    metrics, key = _checked_metrics(metrics), checks.as_key("seed", seed)
+    given = {"args": args, "only": only, "mesh": mesh, "key": key, "lengths": lengths[0]}
+    read = Objective.read(loss, params, data, batch_size, mode=Mode.TRAINING, output=_LOSS, **given)
+    layout, key = read.layout, read.layout.put(key)
 
-    held = PLACEHOLDER if stream else data
-    objective, moving = Objective.of(loss, params, held, per_step, mesh=mesh, lengths=lengths[0])
-    if validation is not None and not validation_stream:
-        validation = _data.checked_rows(validation, "validation")
-        validation = placed(Batches.of(validation, batch_size, lengths[1]), objective.layout)
+    training, size = read, None
+    if not stream:
+        size = read.batches.size
+        training = _weighed(read.traced().on_device(), key)
+        training = training.over(read.batches.resized(size * accumulate))
+
+    measures = {"the loss": loss} if validation is not None else {}
+    measures |= {f"the metric '{name}'": fn for name, fn in metrics.items()}
+    scoring = read.changed(
+        fn=functools.partial(_measured, measures), output=any_tree, mode=Mode.EVALUATION
+    )
+    scored = stream if validation is None else validation_stream
+    if validation is not None and not scored:
+        held = Batches.of(checked_rows(validation, "validation"), batch_size, lengths[1])
+        scoring = scoring.over(placed(held, layout))
 
     optimizer = chain(optimizer) if penalty is None else proximal(optimizer, penalty)
+    with layout.entered():
+        link = traced_link(optimizer, read.params)
     job = Job(
-        objective=objective,
-        optimizer=packed_if_faster(optimizer, moving) if packing else optimizer,
-        dtypes=trees.each(lambda x: x.dtype, moving),
-        key=objective.layout.put(checks.as_key("seed", seed)),
-        batch_size=objective.batches.resized(batch_size).size,
-        validation=None if validation_stream else validation,
-        metrics=_as_metrics(metrics, data is not None),
+        objective=_without_model(training),
+        optimizer=packed_if_faster(link, read.params) if packing else link,
+        dtypes=read.source.dtypes,
+        key=key,
+        batch_size=size,
+        scores=_without_model(scoring.traced().on_device()) if measures and not scored else None,
+        curvature=_without_model(read.changed(mode=Mode.ANALYSIS).traced().on_device())
+        if eigenvalues
+        else None,
         patience=None if patience is None else _as_patience(patience, min_delta),
-        eigenvalues=bool(eigenvalues),
     )
-    epochs = checks.count("epochs", epochs, minimum=0)
-    return Plan(job, moving, epochs, stream, validation_stream, accumulate)
+    return Plan(
+        job,
+        read.params,
+        checks.count("epochs", epochs, minimum=0),
+        data=Streamed(read, stream) if stream else None,
+        scores=Streamed(scoring, scored) if measures and scored else None,
+        accumulate=accumulate,
+        columns=columns_of(bool(eigenvalues), validation is not None, metrics),
+        objective=read,
+        optimizer=optimizer,
+    )
 
 
-def _as_metrics(metrics: Any, has_data: bool) -> dict[str, Function]:
+_LOSS = functools.partial(scalar, name="the loss")
+
+
+def _without_model(objective: Objective) -> Objective:
+    """The parameters are in the progress, and a second set would be passed with every call."""
+    return objective.with_model(None, objective.state)
+
+
+def _weighed(objective: Objective, key: jax.Array) -> Objective:
+    if objective.batches.is_single or Need.WEIGHTS not in objective.structure.needs:
+        return objective
+    with objective.layout.entered():
+        weights = _weights(objective, key if objective.takes_key else None)
+    return dataclasses.replace(objective, weights=weights)
+
+
+@compiled
+def _weights(objective: Objective, key: jax.Array | None) -> Any:
+    weighed = objective.weighed(trees.each(trees.widen, objective.params), key)
+    return objective.layout.replicated(weighed.weights)
+
+
+def _measured(measures: dict[str, Loss], model: Tree, *rest: Any) -> jax.Array:
+    """In one function, so that XLA finds the forward pass that they share."""
+    copies = (jax.tree.map(lambda x: x, model) for _ in measures)
+    pairs = zip(measures.items(), copies, strict=True)
+    return jnp.array([scalar(evaluate(fn, copy, *rest), name) for (name, fn), copy in pairs], float)
+
+
+def _checked_metrics(metrics: Any) -> dict[str, Loss]:
     if not isinstance(metrics, Mapping | None):
         raise TypeError(f"metrics must be a dict from names to functions, not {metrics!r}")
-    return {str(name): Function.of(fn, has_data) for name, fn in (metrics or {}).items()}
+    return dict(sorted((str(k), checked_function(fn)) for k, fn in (metrics or {}).items()))
 
 
 def _as_patience(patience: Any, min_delta: Any) -> Patience:

@@ -11,15 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import _data
-from jaxopt_notes._core._data import Batches
+from jaxopt_notes._core.compilation import lenient
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.batches import Batches, resized, rows_in
+from jaxopt_notes._objective.passes import Streamed
 from jaxopt_notes.training import epochs
 from jaxopt_notes.training.checkpoints import Checkpoints
 from jaxopt_notes.training.plan import MOST_PER_ROUND, Plan
 from jaxopt_notes.training.run import History, Run
-from jaxopt_notes.training.steps import Progress
+from jaxopt_notes.training.steps import Job, Progress
 
 # Training returns to Python about this often, to draw the bar, to save and to notice Ctrl-C.
 _SECONDS_PER_ROUND = 0.25
@@ -72,7 +73,8 @@ class Training:
         return bool(unfinished and epochs.is_running(self.job, now))
 
     def run(self, bar: bool | None) -> Run:
-        seconds = _SECONDS_PER_ROUND + _SECONDS_PER_ROW * self.job.objective.batches.lengths[-1]
+        held = 0 if self.plan.data else self.job.objective.batches.lengths[-1]
+        seconds = _SECONDS_PER_ROUND + _SECONDS_PER_ROW * held
         count, (stop,) = 1, self.layout.agreed(self.interrupt.is_set())
         with progress_bar(bar, total=self.plan.epochs, initial=self.rows, unit="epoch") as display:
             while not stop and self._goes_on():
@@ -124,9 +126,12 @@ class Training:
         plan, done, steps = self.plan, 0, int(self._now().batches)
         if plan.data is not None:
             if self.groups is None:
-                self.groups = plan.data.groups(plan.accumulate, self.layout, self.rows, steps)
+                self.groups = plan.data.stream.groups(
+                    plan.accumulate, self.layout, self.rows, steps
+                )
             for group in itertools.islice(self.groups, count):
-                self.progress, done = epochs.step_on(self.progress, self.job, group), done + 1
+                job = self._job_for(plan.data, group)
+                self.progress, done = epochs.step_on(self.progress, job, group), done + 1
             if self._now().finite and done == count:
                 return done
             self.groups = None
@@ -136,20 +141,21 @@ class Training:
         self._record(np.asarray(row)[None])
         return done
 
+    def _job_for(self, data: Streamed, group: list[Tree]) -> Job:
+        """The job with its loss traced for these batches, joined and cut into equal parts."""
+        sizes = [*map(rows_in, group)]
+        parts = Batches.of(resized(group[0], sum(sizes)), max(sizes))
+        objective = data.traced(parts.examples).with_model(None, {})
+        return self.job._replace(objective=objective, batch_size=parts.size)
+
     def _streamed_scores(self) -> np.ndarray | None:
         """The validation loss and the metrics, unless they come from data in memory."""
-        plan, validating = self.plan, self.plan.validation is not None
-        stream = plan.validation or (plan.data if self.job.metrics else None)
-        if stream is None or self.job.validation is not None:
+        if self.plan.scores is None:
             return None
-        sizes, scores = [], []
-        for batch in stream.batches(self.layout, self.rows):
-            sizes.append(_data.rows_in(batch))
-            scores.append(
-                epochs.scores_on(self.progress, self.job, Batches.of(batch, None), validating)
-            )
-        self.validation_rows = np.int32(sum(sizes) * validating)
-        return np.average(jax.device_get(scores), 0, sizes).astype(self.table.dtype)
+        model = epochs.evaluated(self.progress)
+        scores, sizes = self.plan.scores.measured(epochs.scores_on, model, self.rows)
+        self.validation_rows = np.int32(sizes.sum() * ("validation_loss" in self.plan.columns))
+        return np.average(scores, 0, sizes).astype(self.table.dtype)
 
     def _record(self, rows: np.ndarray) -> None:
         end = self.rows + len(rows)
@@ -159,7 +165,7 @@ class Training:
 
     def _result(self, now: Progress) -> Run:
         history = History.of(self.table[: self.rows], self.plan.columns)
-        run = Run.of(self.job, now, history, self.validation_rows).handed_back(self.job)
+        run = Run.of(self.job, now, history, self.validation_rows).handed_back(self.plan.objective)
         return dataclasses.replace(run, stopped_early=np.True_) if self.called_off else run
 
     def _call_back(self, callback: Callable[[Run], Any]) -> None:
@@ -188,5 +194,6 @@ class Training:
             display.update(self.rows - display.n)
 
 
+@lenient
 def _copied(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.copy(), tree)

@@ -1,6 +1,7 @@
 """What ``fit`` returns."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.training.epochs import is_running
 from jaxopt_notes.training.steps import Job, Progress, select
 
@@ -43,11 +45,11 @@ class History(NamedTuple):
         return cls._make([*plain, metrics])
 
 
-def columns_of(job: Job, validating: bool) -> list[str]:
+def columns_of(eigenvalues: bool, validating: bool, metrics: Iterable[str]) -> list[str]:
     """The names of the numbers in a row of the history."""
-    wanted = [True] * 3 + [job.eigenvalues] * 2 + [validating]
+    wanted = [True] * 3 + [eigenvalues] * 2 + [validating]
     plain = [name for name, kept in zip(History._fields[:-1], wanted, strict=True) if kept]
-    return plain + [f"metrics/{name}" for name in sorted(job.metrics)]
+    return plain + [f"metrics/{name}" for name in metrics]
 
 
 @result
@@ -100,9 +102,8 @@ class Run(HasStatus):
             code=select(progress.finite, np.int32(Status.SUCCESS), np.int32(Status.NON_FINITE)),
         )
 
-    def handed_back(self, job: Job) -> "Run":
-        moving, state = self.params
-        return dataclasses.replace(self, params=job.objective.with_state(state).handed_back(moving))
+    def handed_back(self, objective: Objective) -> "Run":
+        return dataclasses.replace(self, params=objective.whole(*self.params))
 
     def _final(self, values: Any) -> Any:
         if values is None:

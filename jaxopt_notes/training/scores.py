@@ -1,5 +1,6 @@
 """A mean loss together with its sampling noise."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,12 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxopt_notes._core import trees
 from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.replay import Mean, Replacement
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._core.xla_cpu import with_fast_convolutions
-from jaxopt_notes._objective.devices import Layout
-from jaxopt_notes._objective.objective import Loss, Objective
+from jaxopt_notes._objective.batches import resized
+from jaxopt_notes._objective.calling import Loss, Mode
+from jaxopt_notes._objective.means import Sums, replacing
+from jaxopt_notes._objective.models import State
+from jaxopt_notes._objective.objective import Objective
+from jaxopt_notes._objective.passes import Streamed
 from jaxopt_notes._objective.streams import as_stream
 
 
@@ -51,42 +58,78 @@ class Score:
 
 
 def evaluate(
-    loss: Loss, params: Tree, data: Tree, batch_size: int | None = 256, *, mesh: Mesh | None = None
+    loss: Loss,
+    params: Tree,
+    data: Tree,
+    batch_size: int | None = 256,
+    *,
+    args: Any = (),
+    mesh: Mesh | None = None,
 ) -> Score:
     """The mean of ``loss(params, batch)`` over all rows, without dropout, and its standard error.
 
-    Arguments are as for ``fit``. The error comes from the loss on each row alone.
+    Arguments are as for ``fit``. The error comes from the loss on each row alone, and for a
+    weighted mean from each row's pull on it.
 
     >>> jn.evaluate(lambda x, rows: (x * rows).mean(), 1.0, [1, 2, 3, 6])
     3 ± 1.1, over 4 rows
     """
-
-    def score(data: Tree, size: int | None) -> Score:
-        objective, moving = Objective.of(loss, params, data, size, mesh=mesh)
-        with objective.layout.entered():
-            return objective.layout.handed_back(_score(objective, moving))
-
     if data is None:
         raise ValueError("evaluate needs data")
-    if (stream := as_stream(data, "data")) is None:
-        return score(data, batch_size)
-    parts = [jax.tree.leaves(score(batch, None)) for batch in stream.batches(Layout())]
-    values, variances, rows = np.array(jax.device_get(parts), float).T
+    objective = Objective.read(
+        loss, params, data, batch_size, args=args, mesh=mesh, mode=Mode.EVALUATION
+    )
+    with objective.layout.entered():
+        if (stream := as_stream(data, "data")) is None:
+            examples = objective.batches.examples
+            score = _score(objective.traced([resized(examples[0], 1), *examples]))
+            return objective.layout.handed_back(score)
+        streamed = Streamed(objective, stream, by_row=True)
+        (values, first, second), rows = streamed.measured(
+            _moments_on, (objective.params, objective.state)
+        )
     mean = np.average(values, weights=rows)
-    return Score(mean, np.average(variances + (values - mean) ** 2, weights=rows), int(rows.sum()))
+    shifts = values - mean
+    return Score(
+        mean, np.average(second + shifts * (2 * first + shifts), weights=rows), int(rows.sum())
+    )
+
+
+def _moments(objective: Objective, sums: Sequence[Sums | None]) -> tuple[jax.Array, ...]:
+    """The value, and the mean and the mean square of the rows' deviations from it."""
+    params, given = trees.each(trees.widen, objective.params), replacing(sums) or None
+    value, state = objective.mean(params, sums=sums)
+
+    def deviation(row: Tree) -> jax.Array:
+        def alone(given: Any) -> tuple[jax.Array, list[Mean]]:
+            batch = jax.tree.map(lambda x: x[None], row)
+            (own, _), means = objective.function.with_means(given, params, state, batch, None)
+            return trees.widen(own), means
+
+        own, means = alone(given)
+        if given is None:
+            return own - value
+        # The delta method: a row moves a pooled mean toward its own, by its share of the weight.
+        pulls = [
+            Replacement(x and (mean.value - x.mean) * mean.weights / trees.nonzero(x.weight))
+            for x, mean in zip(sums, means, strict=True)
+        ]
+        return own - value + jax.jvp(lambda given: alone(given)[0], (given,), (pulls,))[1]
+
+    def powers(state: State, batch: Tree, _: None) -> tuple[Any, State]:
+        deviations = jax.vmap(deviation)(objective.layout.by_rows(batch))
+        return (deviations.mean(), (deviations**2).mean()), state
+
+    return objective.layout.replicated((value, *objective.average(powers)[0]))
+
+
+_moments_on = compiled(with_fast_convolutions(_moments))
 
 
 @compiled
 @with_fast_convolutions
-def _score(objective: Objective, moving: Tree) -> Score:
-    mean = objective.mean(lambda batch: objective.on(moving, batch), jnp.zeros(()))
-
-    def deviation(row: Tree) -> jax.Array:
-        alone = jax.tree.map(lambda x: x[None], row)
-        return (objective.loss.evaluate(objective.whole(moving), alone) - mean) ** 2
-
-    def spread(batch: Tree) -> jax.Array:
-        return jax.vmap(deviation)(objective.layout.by_rows(batch)).mean()
-
-    found = Score(mean, objective.mean(spread, jnp.zeros(())), jnp.int32(objective.batches.rows))
-    return objective.layout.replicated(found)
+def _score(objective: Objective) -> Score:
+    value, _, variance = _moments(
+        objective, objective.pooled(trees.each(trees.widen, objective.params))
+    )
+    return Score(value, variance, objective.layout.replicated(jnp.int32(objective.batches.rows)))

@@ -1,19 +1,17 @@
 """What a training run consists of, and one step of it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core._data import Batches
 from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective import models
+from jaxopt_notes._objective.batches import Batches
 from jaxopt_notes._objective.models import State
-from jaxopt_notes._objective.objective import Function, Objective
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.transforms import Transformation, apply_updates, evaluation_params
 
 # At every step, the gradient's norm would slow a small model by a tenth, and a copy of the
@@ -34,11 +32,10 @@ class Job(NamedTuple):
     optimizer: Transformation
     dtypes: Tree  # of the parameters, as the loss expects them
     key: jax.Array
-    batch_size: int  # the most rows that the loss sees at once
-    validation: Batches | None
-    metrics: dict[str, Function]
+    batch_size: int | None  # the most rows that the loss sees at once
+    scores: Objective | None  # the validation loss if there is one, and then each metric
+    curvature: Objective | None  # whose eigenvalues are recorded
     patience: Patience | None
-    eigenvalues: bool
 
     def narrowed(self, params: Tree) -> Tree:
         return each(trees.cast, params, self.dtypes)
@@ -70,6 +67,7 @@ class Progress(NamedTuple):
     best: Best | None
     initial_loss: jax.Array
     losses: jax.Array  # this epoch's weighted sum, and the sum of the weights
+    roundoff: Any  # what rounding has added to those two (Kahan, 1965)
     norms: jax.Array  # this epoch's sum of squared gradient norms, and their number
     batches: jax.Array  # the steps of this epoch
     steps: jax.Array  # of all epochs, up to a failure
@@ -91,7 +89,7 @@ def select(flag: Any, yes: Tree, no: Tree) -> Tree:
 @compiled
 def start(job: Job, params: Tree) -> Progress:
     """A beginning with buffers of its own, which can be donated."""
-    model = Snapshot(each(trees.widen, params), models.state_of(job.objective.fixed))
+    model = Snapshot(each(trees.widen, params), job.objective.state)
     zero, highest = jnp.int32(0), jnp.full((), jnp.inf, float)
     progress = Progress(
         model=model,
@@ -100,6 +98,7 @@ def start(job: Job, params: Tree) -> Progress:
         best=None if job.patience is None else Best(model, highest, zero - 1, highest, zero),
         initial_loss=highest * jnp.nan,
         losses=jnp.zeros(2),
+        roundoff=jnp.zeros(2),
         norms=jnp.zeros(2),
         batches=zero,
         steps=zero,
@@ -109,56 +108,28 @@ def start(job: Job, params: Tree) -> Progress:
     return job.objective.layout.like_params(jax.tree.map(jnp.copy, progress))
 
 
-Measure = Callable[[Tree, State, Tree, Any], tuple[Tree, State]]
-"""Maps parameters, state, a batch and a key to a mean over the batch, and the new state."""
-
-
-def _value(job: Job, params: Tree, state: State, batch: Tree, key: Any) -> tuple[jax.Array, State]:
-    value, state = job.objective.with_state(state).in_training(job.narrowed(params), batch, key)
-    return trees.cast(value, float), state
-
-
-def _value_and_gradient(job: Job, *arguments: Any) -> tuple[tuple[jax.Array, Tree], State]:
-    (value, state), grads = jax.value_and_grad(_value, 1, has_aux=True)(job, *arguments)
-    return (value, each(jnp.conj, grads)), state
-
-
-def _accumulated(
-    measure: Measure, zero: Tree, model: Snapshot, batches: Batches, key: Any
-) -> tuple[Tree, State]:
-    """The mean over several batches. Each gets a key of its own and the state of the one before."""
-
-    def on(carry: tuple[State, Any], batch: Tree) -> tuple[tuple[State, Any], Tree]:
-        state, key = carry
-        key, now = (key, key) if key is None or batches.is_single else jax.random.split(key)
-        result, state = measure(model.params, state, batch, now)
-        return (state, key), result
-
-    (state, _), mean = batches.mean(on, (model.state, key), zero)
-    return mean, state
-
-
 def step(
     job: Job, progress: Progress, batches: Batches, index: Any, order: Any, *, whole: bool
 ) -> Progress:
     """A step on one of ``batches``. With ``whole``, they are all of the training data."""
     params, state = progress.model
-    key = jax.random.fold_in(job.key, progress.steps) if job.objective.loss.takes_key else None
+    key = jax.random.fold_in(job.key, progress.steps) if job.objective.takes_key else None
+
+    def over(batches: Batches) -> Objective:
+        return job.objective.over(batches).with_model(None, state)
 
     def loss_on(batches: Batches, params: Tree) -> jax.Array:
-        measure: Measure = functools.partial(_value, job)
-        if not batches.is_single:  # so that differentiating it takes the memory of one batch
-            measure = jax.checkpoint(measure, prevent_cse=False)
-        return _accumulated(measure, jnp.zeros(()), Snapshot(params, state), batches, key)[0]
+        return trees.cast(over(batches).mean(params, key)[0], float)
 
     def loss(params: Tree, full_value_fn: Any = None) -> jax.Array:
         """optax's line searches refuse any extra argument that this does not name."""
         return batches.apply(lambda x: loss_on(Batches.of(x, job.batch_size), params), index, order)
 
     def gradient(batch: Tree) -> tuple[Tree, State]:
-        zero = jnp.zeros(()), each(jnp.zeros_like, params)
-        measure = functools.partial(_value_and_gradient, job)
-        return _accumulated(measure, zero, progress.model, Batches.of(batch, job.batch_size), key)
+        (value, grads), new = over(Batches.of(batch, job.batch_size)).value_and_gradient(
+            params, key
+        )
+        return (trees.cast(value, float), each(jnp.conj, grads)), new
 
     (value, grads), new_state = batches.apply(gradient, index, order)
     extras = {"value": value, "grad": grads, "value_fn": loss}
@@ -169,13 +140,16 @@ def step(
     finite = progress.finite & jnp.isfinite(value)
     sampled = progress.batches % _STEPS_PER_SAMPLE == 0
     weight = batches.rows_at(index) / (batches.rows if whole else 1)
+    added = trees.cast(weight, float) * jnp.stack([value, 1]) - progress.roundoff
+    losses = progress.losses + added
     fallback = _fallback(job, progress, finite, sampled)
     progress = progress._replace(
         model=Snapshot(apply_updates(params, _after((grads, fallback.params), updates)), new_state),
         optimizer=optimizer,
         fallback=fallback,
         initial_loss=jnp.where(progress.steps == 0, value, progress.initial_loss),
-        losses=progress.losses + weight.astype(float) * jnp.stack([value, 1]),
+        losses=losses,
+        roundoff=(losses - progress.losses) - added,
         norms=jax.lax.cond(
             sampled,
             lambda: progress.norms + jnp.stack([trees.dot(grads, grads).astype(float), 1]),

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import cloudpickle
 import jax
+import numpy as np
 import optax
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.compilation import Skeleton, compiled, separate
+from jaxopt_notes._core.compilation import Skeleton, compiled, lenient, separate
+from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms import printing, rules
 from jaxopt_notes.transforms.migration import Unpickler
@@ -58,6 +60,7 @@ class _Call(NamedTuple):
 
         return rules.counted(build) if schedules else build(None)
 
+    @lenient
     def init(self, params: Tree) -> Any:
         """The state before the first step."""
         return self.rule().init(trees.each(trees.widen, trees.movable(params)))
@@ -70,14 +73,19 @@ class _Call(NamedTuple):
             extra = rules.on_any_part(params, extra)
         params = trees.movable(params)
         grads = rules.movable_gradients(updates, params)
-        # An eager call is compiled whole. But extra arguments can be fresh closures, each of which
-        # would be compiled anew, and only a search is sure to need them.
-        direct = trees.is_traced(grads) or (extra and Role.SEARCH not in self.role)
-        run = _run if direct else _run_compiled
-        moved, state = run(Transformation(self), grads, state, params, **extra)
+        # An eager call is compiled whole, unless it would run code that may have changed since: a
+        # user's function among the settings, or among the extra arguments of any but a search.
+        transformation, run = Transformation(self), _run
+        if not trees.is_traced(grads) and (Role.SEARCH in self.role or not extra):
+            transformation, is_whole = with_traced_schedules(transformation)
+            if is_whole:
+                run, wide = _run_compiled, trees.each(trees.widen, params)
+                extra = {k: trace(x, (wide,)) if callable(x) else x for k, x in extra.items()}
+        moved, state = run(transformation, grads, state, params, **extra)
         return trees.merge(moved, updates), state
 
 
+@lenient
 def _run(
     transformation: "Transformation", grads: Tree, state: Any, params: Tree, /, **extra: Any
 ) -> tuple[Tree, Any]:
@@ -147,6 +155,56 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
 def _unpickle(payload: bytes) -> Transformation:
     return Unpickler(io.BytesIO(payload)).load()()
+
+
+def _is_code(node: Any) -> bool:
+    return callable(node) or isinstance(node, Transformation)
+
+
+def _is_ours(x: Any) -> bool:
+    """Whether a setting is plain data, or code that reads nothing which a user can change."""
+    if isinstance(x, functools.partial):
+        return all(map(_is_ours, jax.tree.leaves((x.func, x.args, x.keywords))))
+    if not callable(x):
+        return not hasattr(x, "init") and not hasattr(x, "prox")
+    home = str(getattr(x, "__module__", "")).partition(".")[0]
+    is_local = "<locals>" in getattr(x, "__qualname__", "")
+    parts = (part for part in jax.tree.leaves(x) if part is not x)
+    return home in ("jax", "jaxopt_notes") and not is_local and all(map(_is_ours, parts))
+
+
+_without_functions: set[Any] = set()  # forms of transformations; they hold nothing of a user's
+
+
+def with_traced_schedules(link: Transformation) -> tuple[Transformation, bool]:
+    """``link`` with its schedules as they are now, and whether it has no other code of a user's."""
+    call = link._call
+    if call[:-1] in _without_functions:
+        return link, True
+    body, signature = call.constructor.definition
+    bound, known = call.arguments(), [_is_ours(body)]
+
+    def traced(node: Any) -> Any:
+        node, is_whole = (
+            with_traced_schedules(node)
+            if isinstance(node, Transformation)
+            else (node, _is_ours(node))
+        )
+        known.append(is_whole)
+        return node
+
+    for name, x in bound.arguments.items():
+        if isinstance(signature.converters.get(name), Schedulable) and callable(x):
+            bound.arguments[name] = jax.tree_util.Partial(_at_step, trace(x, (np.int32(0),)))
+    settings = bound.args, tuple(bound.kwargs.items())
+    numbers, skeleton = separate(jax.tree.map(traced, settings, is_leaf=_is_code))
+    if all(known) and skeleton == call.skeleton:
+        _without_functions.add(call[:-1])
+    return Transformation(call._replace(skeleton=skeleton, numbers=numbers)), all(known)
+
+
+def _at_step(schedule: Traced, step: Any) -> Any:
+    return schedule(trees.cast(step, np.int32))
 
 
 def rule_of(link: Link | Rule) -> Rule:

@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 
 import jaxopt_notes as jn
-from jaxopt_notes._core._data import shuffled
+from jaxopt_notes._objective.batches import shuffled
 from tests.helpers import compilations
 
 RNG = np.random.default_rng(0)

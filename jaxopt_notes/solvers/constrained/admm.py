@@ -5,20 +5,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxopt_notes._core import _data, trees
-from jaxopt_notes._core.compilation import precise
+from jaxopt_notes._core import inputs, trees
+from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.select import Selection
+from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.loop import RUNNING
 from jaxopt_notes.solvers.methods.recipes import LBFGS
-from jaxopt_notes.solvers.minimize import MAX_STEPS, check_proximal, options
-from jaxopt_notes.solvers.regions import Function, Proximal
-from jaxopt_notes.solvers.result import Multipliers, Result
+from jaxopt_notes.solvers.minimize import MAX_STEPS, check_proximal, options, traced_method
+from jaxopt_notes.solvers.regions import Function, Proximal, Region
+from jaxopt_notes.solvers.result import Multipliers, Result, whole
 from jaxopt_notes.solvers.surface import Surface
-from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms.value import Link, rule_of
 
 _STEPS_BETWEEN_BALANCING = 10
@@ -46,6 +49,10 @@ def admm(
     penalty: Any = None,
     projection: Callable[[Tree], Tree] | None = None,
     operator: Any = None,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
 ) -> Result:
@@ -72,71 +79,75 @@ def admm(
         raise ValueError("admm needs a penalty or a projection")
     if not getattr(penalty, "convex", True):
         raise ValueError(f"admm needs a convex penalty, which {penalty!r} is not; use minimize")
-    task = Task.of(f, x0, args)
-    chosen = options(task, max_steps, tolerance, False, False)
-    return task.whole(_admm(task, penalty, projection, _data.with_arrays(operator), method, chosen))
+    objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+    chosen = options(objective, max_steps, tolerance, False, False)
+    operator = inputs.with_arrays(operator, "the operator")
 
-
-@precise
-def _admm(
-    task: Task,
-    penalty: Any,
-    projection: Any,
-    operator: Any,
-    method: Link | None,
-    chosen: loop.Options,
-) -> Result:
     def image(x: jax.Array) -> Tree:
-        params = task.coordinates.tree(x)
+        params = objective.coordinates.tree(x)
         if operator is None:
             return params
         return operator(params) if callable(operator) else operator @ params
 
-    split = Task.of(task.fn, image(task.x0), ())
-    region, size = split.region(penalty, projection), task.x0.size
-    assert isinstance(region, Proximal)
+    x = jax.ShapeDtypeStruct((objective.size,), objective.dtype)
+    with jax.default_matmul_precision("highest"):
+        mapping = trace(image, (x,))
+    like = Coordinates(jax.tree.map(jnp.zeros_like, jax.eval_shape(Traced.__call__, mapping, x)))
+    region = Proximal.of(penalty, projection, like, Region())
+    method = LBFGS if method is None else traced_method(method, objective.params)
+    return whole(objective, _admm(objective, region, mapping, operator is None, method, chosen))
+
+
+@analysis
+def _admm(
+    objective: Objective,
+    region: Proximal,
+    image: Traced,
+    is_identity: bool,
+    method: Link,
+    chosen: loop.Options,
+) -> Result:
+    split, size = Coordinates(image(objective.point)), objective.size
 
     def linear(x: jax.Array) -> jax.Array:
-        return split.coordinates.flat(image(x))
+        return split.flat(image(x))
 
-    end = detached(
-        lambda: _iterate(task, linear, region, LBFGS if method is None else method, chosen)
-    )
+    end = detached(lambda: _iterate(objective, linear, region, method, chosen))
 
     def conditions(point: jax.Array, rho: jax.Array) -> jax.Array:
         x, y = point[:size], point[size:]
-        slope = jax.grad(lambda x: task.scalar(x) + y @ linear(x))(x)
+        slope = jax.grad(lambda x: objective.value(x) + y @ linear(x))(x)
         return jnp.append(slope / rho, linear(x) - region.step(linear(x) + y / rho, 1 / rho))
 
-    point = jnp.append(end.z if operator is None else end.x, end.y)
+    point = jnp.append(end.z if is_identity else end.x, end.y)
     point = as_root(lambda _: lambda p: conditions(p, end.rho), point, end.code, definite=False)
     x, y = point[:size], point[size:]
     return Result(
         end.code,
-        task.params(x),
-        task.scalar(x) + region.penalty(linear(x)),
+        objective.rounded(x),
+        objective.value(x) + region.penalty(linear(x)),
         end.steps,
         end.evaluations,
-        multipliers=Multipliers(equalities=split.coordinates.tree(y)),
+        multipliers=Multipliers(equalities=split.tree(y)),
         primal_residual=end.residuals[0],
         dual_residual=end.residuals[1],
     )
 
 
 def _iterate(
-    task: Task, linear: Function, region: Proximal, method: Link, chosen: loop.Options
+    objective: Objective, linear: Function, region: Proximal, method: Link, chosen: loop.Options
 ) -> _State:
-    x0, eps = task.x0, float(jnp.finfo(task.x0.dtype).eps)
+    x0, eps = objective.point, float(jnp.finfo(objective.point.dtype).eps)
     tolerance = eps**0.6 if chosen.tolerance is None else chosen.tolerance
     inner_options = chosen._replace(max_steps=jnp.int32(MAX_STEPS), tolerance=None)
 
     def step(old: _State) -> _State:
         def augmented(x: jax.Array) -> jax.Array:
             apart = linear(x) - old.z
-            return task.scalar(x) + apart @ (old.y + old.rho * apart / 2)
+            return objective.value(x) + apart @ (old.y + old.rho * apart / 2)
 
         inner = loop.solve(
-            Surface(augmented), old.x, rule_of(method), task.coordinates, inner_options
+            Surface(augmented), old.x, rule_of(method), objective.coordinates, inner_options
         )
         x = inner.best.x
         mapped, transpose = jax.vjp(linear, x)
@@ -144,7 +155,9 @@ def _iterate(
         y = old.y + old.rho * (mapped - z)
         pull = transpose(y)[0]
 
-        residuals = jnp.stack([trees.norm(mapped - z), trees.norm(jax.grad(task.scalar)(x) + pull)])
+        residuals = jnp.stack(
+            [trees.norm(mapped - z), trees.norm(jax.grad(objective.value)(x) + pull)]
+        )
         sizes = jnp.stack([trees.norm((mapped, z)), trees.norm(pull)])
         largest = jnp.maximum(old.largest, sizes)
         # Either size can tend to 0, so it counts as no less than a share of its largest.
@@ -161,7 +174,7 @@ def _iterate(
             x, z, y, rho, residuals, largest, code.astype(jnp.int32), old.steps + 1, evaluations
         )
 
-    z, slope = region.enter(linear(x0)), trees.norm(jax.grad(task.scalar)(x0))
+    z, slope = region.enter(linear(x0)), trees.norm(jax.grad(objective.value)(x0))
     rho = trees.nonzero(slope) / jnp.maximum(trees.norm(z), 1)
     unknown, largest = jnp.full(2, jnp.inf, x0.dtype), jnp.stack([trees.norm(z), slope])
     counts = jnp.int32(RUNNING), jnp.int32(0), jnp.int32(0)

@@ -56,8 +56,8 @@ def solve(
     constraints: Constraints, method: Rule, options: loop.Options
 ) -> tuple[loop.Outcome, jax.Array]:
     """The outcome, and the multipliers."""
-    task, region = constraints.task, constraints.task.region()
-    x0 = region.enter(task.x0)
+    objective, region = constraints.objective, constraints.region
+    x0 = region.enter(objective.point)
     eps = float(jnp.finfo(x0.dtype).eps)
     final = options.accuracy(x0)
 
@@ -72,7 +72,7 @@ def solve(
             Surface(_augmented(constraints, y, weights, ~searching), region=region),
             state.x,
             method,
-            task.coordinates,
+            objective.coordinates,
             options._replace(max_steps=options.max_steps - state.steps, tolerance=tolerance),
         )
         x, values = inner.best.x, constraints.values(inner.best.x)
@@ -167,7 +167,7 @@ def solve(
         lambda state: (state.code == RUNNING) & (state.steps < options.max_steps), round_, state
     )
     code = jnp.where(state.code == RUNNING, Status.OUT_OF_STEPS, state.code)
-    best = Surface(task.scalar).sample(state.x)
+    best = Surface(objective.value).sample(state.x)
     return loop.Outcome(best, code, state.steps, state.evaluations, state.path), state.y
 
 
@@ -177,7 +177,7 @@ def _augmented(constraints: Constraints, y: jax.Array, weights: jax.Array, on: j
     def value(x: jax.Array) -> jax.Array:
         c = constraints.values(x)
         c = jnp.where(~constraints.equal & (y + weights * c <= 0), -y / weights, c)
-        return on * constraints.task.scalar(x) + c @ (y + weights * c / 2)
+        return on * constraints.objective.value(x) + c @ (y + weights * c / 2)
 
     return value
 
@@ -185,7 +185,7 @@ def _augmented(constraints: Constraints, y: jax.Array, weights: jax.Array, on: j
 def _measured(constraints: Constraints, x: jax.Array, old: _Scales) -> _Scales:
     """The scales at x. One that cannot be measured there stays as it was."""
     length = jnp.maximum(abs(x).max(), 1)
-    slope = trees.norm(jax.grad(constraints.task.scalar)(x))
+    slope = trees.norm(jax.grad(constraints.objective.value)(x))
     spans = jnp.maximum(constraints.reach(x, length), abs(constraints.values(x)))
     new = _Scales(length, slope * length, spans)
     return jax.tree.map(lambda a, b: jnp.where((a > 0) & (a < jnp.inf), a, b), new, old)
@@ -203,7 +203,7 @@ def _newton_steps(
 
     Returns the best x and y, the number of steps, and the error there.
     """
-    box = constraints.widened(constraints.task.box)
+    box = constraints.widened(constraints.box)
     eps, size = float(jnp.finfo(x.dtype).eps), x.size
     units = jnp.append(jnp.full_like(x, scales.objective / scales.length), scales.constraints)
     even = jnp.sqrt(scales.objective) / units

@@ -1,5 +1,6 @@
 """Equalities h(x) = 0 and inequalities g(x) ≤ 0 as one vector, and their KKT conditions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,15 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import _data, trees
+from jaxopt_notes._core import inputs, trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree, each
+from jaxopt_notes._objective.batches import Batches
+from jaxopt_notes._objective.calling import any_tree
+from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.linalg.dense import column_lengths
 from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.inspection import DENSE_UP_TO
-from jaxopt_notes.solvers.regions import Box, Function
+from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
-from jaxopt_notes.solvers.task import Task
 
 _PROBES = 8
 
@@ -39,7 +43,14 @@ class Given(NamedTuple):
     def __bool__(self) -> bool:
         return bool(jax.tree.leaves(tuple(self), callable))
 
-    def values(self, *arguments: Any) -> tuple[Tree, Tree]:
+    def traced(self, objective: Objective) -> Objective | None:
+        """Their values, as a function of the objective's parameters and arguments."""
+        if not self:
+            return None
+        alone = dataclasses.replace(objective, batches=Batches.of(None, None), file=None)
+        return alone.changed(fn=self._values, output=any_tree).traced()
+
+    def _values(self, *arguments: Any) -> list[Tree]:
         def evaluate(fn: Callable[..., Tree]) -> Tree:
             values = fn(*arguments)
             if any(jnp.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(values)):
@@ -49,30 +60,38 @@ class Given(NamedTuple):
                 )
             return each(trees.widen, values)
 
-        return jax.tree.map(evaluate, tuple(self), is_leaf=callable)
+        return jax.tree.map(evaluate, list(self), is_leaf=callable)
 
 
 class Constraints(NamedTuple):
-    """A task with its constraints c(x), the equalities first."""
+    """An objective with its constraints c(x), the equalities first."""
 
-    task: Task
+    objective: Objective
+    region: Region  # a box if there are bounds
     values: Function
     equal: np.ndarray  # which entries are equalities
     coordinates: Coordinates  # of the constraints' values, and so of their multipliers
 
     @classmethod
-    def of(cls, task: Task, given: Given) -> "Constraints":
-        x0 = task.x0
-        shapes = jax.eval_shape(lambda x: task.at(given.values, x), x0)
+    def of(cls, objective: Objective, region: Region, given: Objective | None) -> "Constraints":
+        def output(x: jax.Array) -> tuple[Tree, Tree]:
+            return (None, None) if given is None else tuple(given.output(x))
+
+        x0 = objective.point
+        shapes = jax.eval_shape(output, x0)
         if any(jnp.issubdtype(leaf, jnp.complexfloating) for leaf in jax.tree.leaves(shapes)):
             raise TypeError("constraints must be real; return the real and imaginary parts apart")
         coordinates = Coordinates(each(lambda leaf: np.zeros(leaf.shape, x0.dtype), shapes))
         sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
 
         def values(x: jax.Array) -> jax.Array:
-            return coordinates.flat(task.at(given.values, x)).astype(x.dtype)
+            return coordinates.flat(output(x)).astype(x.dtype)
 
-        return cls(task, values, np.repeat([True, False], sizes), coordinates)
+        return cls(objective, region, values, np.repeat([True, False], sizes), coordinates)
+
+    @property
+    def box(self) -> Box:
+        return Box.of(self.region, self.objective.point)
 
     def flat(self, multipliers: Multipliers) -> jax.Array:
         """The vector of a user's multipliers."""
@@ -80,7 +99,7 @@ class Constraints(NamedTuple):
         return self.coordinates.flat(_shaped(given, self.coordinates.model))
 
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.task.scalar(x) + y @ self.values(x)
+        return self.objective.value(x) + y @ self.values(x)
 
     def admissible(self, y: jax.Array) -> jax.Array:
         return jnp.where(self.equal | (y > 0), y, 0)
@@ -95,10 +114,7 @@ class Constraints(NamedTuple):
             probes = jnp.eye(x.size, dtype=x.dtype)
         else:
             probes = irregular(jnp.tile(x, _PROBES)).reshape(_PROBES, -1) * (3 / _PROBES) ** 0.5
-        # The transpose of the reverse mode, since a custom_vjp has no forward mode.
-        values, pull_back = jax.vjp(self.values, x)
-        push = jax.linear_transpose(lambda y: pull_back(y)[0], values)
-        return column_lengths(jax.vmap(lambda v: push(v)[0])(probes * moves))
+        return column_lengths(jax.vmap(linearized(self.values, x)[1])(probes * moves))
 
     def shortfall(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """The excess; and for an inequality with a multiplier, also its slack."""
@@ -127,11 +143,13 @@ class Constraints(NamedTuple):
         """The multipliers in the user's shapes, with those of the bounds; and which are active."""
         active = (y > 0) | (self.values(x) >= 0) | self.equal
         parts = [self.coordinates.tree(y), self.coordinates.tree(active.astype(y.dtype))]
-        if self.task.bounds is not None:
-            box, slope = self.task.box, jax.grad(self.lagrangian)(x, y)
+        if isinstance(self.region, Box):
+            box, slope = self.region, jax.grad(self.lagrangian)(x, y)
             for touches, push in (x <= box.lower, slope), (x >= box.upper, -slope):
-                parts[0] += (self.task.coordinates.tree(jnp.where(touches & (push > 0), push, 0)),)
-                parts[1] += (self.task.coordinates.tree(touches.astype(x.dtype)),)
+                parts[0] += (
+                    self.objective.coordinates.tree(jnp.where(touches & (push > 0), push, 0)),
+                )
+                parts[1] += (self.objective.coordinates.tree(touches.astype(x.dtype)),)
         return Multipliers(*parts[0]), each(lambda flag: flag > 0, Multipliers(*parts[1]))
 
 
@@ -140,7 +158,7 @@ def _shaped(given: Tree, model: Tree) -> Tree:
     converted = []
     for name, part, shaped in zip(Given._fields, given, model, strict=True):
         size = sum(leaf.size for leaf in jax.tree.leaves(shaped))
-        part = each(trees.widen, _data.with_arrays(part))
+        part = each(trees.widen, inputs.with_arrays(part, "multipliers", inputs.as_array))
         flat = Coordinates(part).flat(part)
         if flat.size != size:
             raise ValueError(f"there are {size} {name}, but {flat.size} multipliers for them")

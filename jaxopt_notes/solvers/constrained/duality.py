@@ -7,17 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.methods.recipes import LBFGS
-from jaxopt_notes.solvers.minimize import MAX_STEPS, minimize, options, run
-from jaxopt_notes.solvers.result import Multipliers, Result
+from jaxopt_notes.solvers.minimize import MAX_STEPS, minimize, options, run, traced_method
+from jaxopt_notes.solvers.regions import Box, Region
+from jaxopt_notes.solvers.result import Multipliers, Result, whole
 from jaxopt_notes.solvers.surface import Surface
-from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms.value import Link
 
 
@@ -33,11 +36,16 @@ def lagrangian(
     given = Given.of(equalities, inequalities)
 
     def value(params: Tree, multipliers: Multipliers, *args: Any) -> jax.Array:
-        task = Task.of(f, params, args)
-        constraints = Constraints.of(task, given)
-        return constraints.lagrangian(task.x0, constraints.flat(multipliers))
+        objective = Objective.of(f, params, args=args)
+        return _lagrangian(objective, given.traced(objective), multipliers)
 
     return value
+
+
+@analysis
+def _lagrangian(objective: Objective, given: Objective | None, multipliers: Multipliers) -> Any:
+    constraints = Constraints.of(objective, Region(), given)
+    return constraints.lagrangian(objective.point, constraints.flat(multipliers))
 
 
 def dual_function(
@@ -47,6 +55,10 @@ def dual_function(
     bounds: Any = None,
     equalities: Constraint = None,
     inequalities: Constraint = None,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
 ) -> Callable[..., jax.Array]:
     """The function q(multipliers, *args), the least value of the Lagrangian within the bounds.
 
@@ -58,21 +70,28 @@ def dual_function(
     0.75 1.0
     """
     given = Given.of(equalities, inequalities)
-    return lambda multipliers, *args: _dual_value(Task.of(f, x0, args, bounds), given, multipliers)
+
+    def value(multipliers: Multipliers, *args: Any) -> jax.Array:
+        objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+        region = bounded(objective, bounds, x0)
+        return _dual_value(objective, region, given.traced(objective), multipliers)
+
+    return value
 
 
-@precise
-def _dual_value(task: Task, given: Given, multipliers: Multipliers) -> jax.Array:
-    constraints = Constraints.of(task, given)
+@analysis
+def _dual_value(
+    objective: Objective, region: Region, given: Objective | None, multipliers: Multipliers
+) -> jax.Array:
+    constraints = Constraints.of(objective, region, given)
     found = _relaxed(constraints, constraints.flat(multipliers))
     failure = jnp.where(found.code == Status.UNBOUNDED, -jnp.inf, jnp.nan)
     return jnp.where(found.success, found.value, failure)
 
 
 def _relaxed(constraints: Constraints, y: jax.Array) -> Result:
-    task = constraints.task
-    bounds = task.bounds and (task.box.lower, task.box.upper)
-    return minimize(constraints.lagrangian, task.x0, args=y, bounds=bounds)
+    x0 = constraints.objective.point
+    return minimize(constraints.lagrangian, x0, args=y, bounds=constraints.region.bounds)
 
 
 def dual_ascent(
@@ -84,6 +103,10 @@ def dual_ascent(
     bounds: Any = None,
     equalities: Constraint = None,
     inequalities: Constraint = None,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
 ) -> Result:
@@ -98,24 +121,38 @@ def dual_ascent(
     >>> print(found.params.round(4), found.multipliers.inequalities.round(4), abs(found.gap) < 1e-6)
     1.0 2.0 True
     """
-    task, given = Task.of(f, x0, args, bounds), Given.of(equalities, inequalities)
+    objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
+    region, given = bounded(objective, bounds, x0), Given.of(equalities, inequalities)
     if not given:
         raise ValueError("dual_ascent needs equalities or inequalities")
-    chosen = options(task, max_steps, tolerance, False, False)
-    return task.whole(_dual_ascent(task, given, LBFGS if method is None else method, chosen))
+    chosen = options(objective, max_steps, tolerance, False, False)
+    traced = given.traced(objective)
+    if method is not None:
+        method = traced_method(method, jax.eval_shape(_no_multipliers, objective, traced))
+    return whole(objective, _dual_ascent(objective, region, traced, method or LBFGS, chosen))
 
 
-@precise
-def _dual_ascent(task: Task, given: Given, method: Link, chosen: loop.Options) -> Result:
-    constraints, x0 = Constraints.of(task, given), task.x0
+def _no_multipliers(objective: Objective, given: Objective | None) -> jax.Array:
+    return jnp.zeros(Constraints.of(objective, Region(), given).equal.size, objective.dtype)
+
+
+@analysis
+def _dual_ascent(
+    objective: Objective,
+    region: Region,
+    given: Objective | None,
+    method: Link,
+    chosen: loop.Options,
+) -> Result:
+    constraints, x0 = Constraints.of(objective, region, given), objective.point
 
     def negative(y: jax.Array) -> jax.Array:
         found = _relaxed(constraints, y)
         return jnp.where(found.success, -found.value, jnp.inf)
 
-    start = jnp.zeros(constraints.equal.size, x0.dtype)
-    climb = Task.of(negative, start, (), (np.where(constraints.equal, -np.inf, 0), None))
-    _, dual = run(climb, Surface(negative, region=climb.region()), method, chosen)
+    start = _no_multipliers(objective, given)
+    signs = Box(jnp.where(constraints.equal, -np.inf, start), start + np.inf)
+    _, dual = run(objective.with_model(start, {}), Surface(negative, region=signs), method, chosen)
     primal = _relaxed(constraints, dual.params)
     x, y = primal.params, dual.params
     allowed = constraints.allowance(x, chosen.accuracy(x), abs(jnp.append(x, x0)).max())
@@ -123,9 +160,11 @@ def _dual_ascent(task: Task, given: Given, method: Link, chosen: loop.Options) -
     # A Lagrangian without a minimum says nothing about the problem itself.
     code = jnp.where(unmet | (primal.code == Status.UNBOUNDED), Status.STALLED, dual.code)
     code = jnp.where(dual.code == Status.UNBOUNDED, Status.INFEASIBLE, code)
-    value = task.scalar(x)
+    value = objective.value(x)
     multipliers, active = constraints.report(x, y)
-    found = replace(dual, code=code, params=task.params(x), value=value, gap=value + dual.value)
+    found = replace(
+        dual, code=code, params=objective.rounded(x), value=value, gap=value + dual.value
+    )
     return replace(
         found, multipliers=multipliers, active=active, violation=constraints.excess(x).max()
     )

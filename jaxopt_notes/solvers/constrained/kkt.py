@@ -6,21 +6,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import member, result
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import Kind
 from jaxopt_notes.linalg.dense import Columns, column_lengths, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING, eigh
 from jaxopt_notes.linalg.lanczos import irregular
+from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.methods.recipes import newton
 from jaxopt_notes.solvers.minimize import minimize
+from jaxopt_notes.solvers.regions import Box, Region
 from jaxopt_notes.solvers.result import Multipliers
 from jaxopt_notes.solvers.surface import Surface
-from jaxopt_notes.solvers.task import Task
 
 _VERDICTS = {
     Kind.MINIMUM: "A constrained local minimum.",
@@ -83,6 +86,10 @@ def check_kkt(
     bounds: Any = None,
     equalities: Constraint = None,
     inequalities: Constraint = None,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     multipliers: Multipliers | None = None,
     tolerance: float | None = None,
 ) -> KKTReport:
@@ -100,8 +107,9 @@ def check_kkt(
     ['MINIMUM', 'MAXIMUM']
     """
     tolerance = None if tolerance is None else checks.positive("tolerance", tolerance)
-    task, given = Task.of(f, x, args, bounds), Given.of(equalities, inequalities)
-    return _check(task, given, multipliers, tolerance)
+    objective = Objective.of(f, x, data, batch_size, args=args, only=only, mesh=mesh)
+    given = Given.of(equalities, inequalities).traced(objective)
+    return _check(objective, bounded(objective, bounds, x), given, multipliers, tolerance)
 
 
 class _Rows(NamedTuple):
@@ -112,9 +120,16 @@ class _Rows(NamedTuple):
     equal: jax.Array
 
 
-@precise
-def _check(task: Task, given: Given, multipliers: Multipliers | None, tolerance: Any) -> KKTReport:
-    constraints, x, box = Constraints.of(task, given), task.x0, task.box
+@analysis
+def _check(
+    objective: Objective,
+    region: Region,
+    given: Objective | None,
+    multipliers: Multipliers | None,
+    tolerance: Any,
+) -> KKTReport:
+    constraints, x = Constraints.of(objective, region, given), objective.point
+    box = constraints.box
     count = constraints.equal.size
     checks.matrix_fits(count + x.size, x.size, x.dtype, "the status of minimize() needs none")
     if tolerance is None:
@@ -128,7 +143,7 @@ def _check(task: Task, given: Given, multipliers: Multipliers | None, tolerance:
     moves = tolerance * jnp.maximum(abs(x), 1)
     slack = abs(rows.jacobian) @ moves
     active = rows.equal | (rows.values >= -slack)
-    gradient = jax.grad(task.scalar)(x)
+    gradient = jax.grad(objective.value)(x)
 
     if multipliers is None:
         y = _estimated(gradient, rows, active, tolerance)
@@ -158,13 +173,17 @@ def _check(task: Task, given: Given, multipliers: Multipliers | None, tolerance:
     kind, curvature = _kind(matrix, shaken, rows, active, binding | rows.equal, signed * binding)
     stationary = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
     kind = jnp.where(stationary, kind, Kind.NOT_STATIONARY)
-    kind = jnp.where(trees.all_finite((task.scalar(x), residual, matrix)), kind, Kind.UNDETERMINED)
+    kind = jnp.where(
+        trees.all_finite((objective.value(x), residual, matrix)), kind, Kind.UNDETERMINED
+    )
 
     parts = constraints.coordinates.tree(y[:count])
-    if task.bounds is not None:
+    if isinstance(region, Box):
         push = y[count:] * side
         outward = jnp.where(rows.equal[count:], push, side) > 0
-        parts += tuple(map(task.coordinates.tree, (jnp.where(outward, 0, -push), push * outward)))
+        parts += tuple(
+            map(objective.coordinates.tree, (jnp.where(outward, 0, -push), push * outward))
+        )
     worst = {name: error.max() for name, error in zip(_CONDITIONS, errors, strict=True)}
     return KKTReport(
         kind, holds=holds, curvature=curvature, multipliers=Multipliers(*parts), **worst

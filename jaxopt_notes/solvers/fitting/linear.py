@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.results import Status
+from jaxopt_notes._core.tracing import trace
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import as_parameters
+from jaxopt_notes._objective.parameters import as_parameters
 from jaxopt_notes.linalg import cg, exact
 from jaxopt_notes.linalg.dense import Columns
 from jaxopt_notes.solvers.fitting.nonlinear import standard_errors
@@ -31,8 +32,8 @@ def linear_least_squares(A: Any, b: Any, *, weights: Any = None, ridge: float = 
     >>> print(found.params.round(5), found.rank)
     [1. 1.] 1
     """
-    A, b = _data.with_arrays(A), _data.with_arrays(b)
-    A, b = (x if isinstance(x, jax.Array) else np.asarray(x) for x in (A, b))
+    inputs.check_labels(inputs.label_axes({"A": A, "b": b, "weights": weights}, "the argument"))
+    A, b = inputs.as_data(A, "A"), inputs.as_data(b, "b")
     if A.ndim != 2 or b.shape != A.shape[:1] or not A.size:
         raise ValueError(
             f"A must be a matrix with one row for each entry of b, not {A.shape} and {b.shape}"
@@ -40,7 +41,7 @@ def linear_least_squares(A: Any, b: Any, *, weights: Any = None, ridge: float = 
     if trees.is_complex(A) or trees.is_complex(b):
         raise TypeError("A and b must be real; least_squares takes complex problems")
     if weights is not None:
-        weights = checks.non_negative("weights", _data.with_arrays(weights))
+        weights = checks.non_negative("weights", inputs.as_array(weights, "weights"))
         if np.shape(weights) != b.shape:
             raise ValueError(f"weights {np.shape(weights)} must have the shape of b {b.shape}")
     ridge = checks.non_negative("ridge", ridge)
@@ -135,8 +136,17 @@ def conjugate_gradient(
     """
     tolerance = None if tolerance is None else checks.positive("tolerance", tolerance)
     limit = None if max_steps is None else np.int32(checks.count("max_steps", max_steps))
-    A, preconditioner = _data.with_arrays(A), _data.with_arrays(preconditioner)
-    return _conjugate_gradient(A, as_parameters(b), preconditioner, tolerance, limit)
+    b = as_parameters(b)
+    inverse = None if preconditioner is None else _operator(preconditioner, "the preconditioner", b)
+    return _conjugate_gradient(_operator(A, "A", b), b, inverse, tolerance, limit)
+
+
+def _operator(given: Any, name: str, like: Tree) -> Any:
+    """Something to multiply by, or a function as it is now."""
+    if not callable(given):
+        return inputs.with_arrays(given, name) if inputs.is_array_like(given) else given
+    with jax.default_matmul_precision("highest"):
+        return trace(given, (trees.each(trees.widen, like),))
 
 
 @precise

@@ -6,21 +6,23 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.compilation import precise
-from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.calling import any_tree
+from jaxopt_notes._objective.derivatives import jacobian_of
+from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.methods.line_search import strong_wolfe
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
-from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run
-from jaxopt_notes.solvers.result import Result
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, traced_method
+from jaxopt_notes.solvers.result import Result, whole
 from jaxopt_notes.solvers.surface import Surface
-from jaxopt_notes.solvers.task import Task
 from jaxopt_notes.transforms import chain
 from jaxopt_notes.transforms.value import Link
 
@@ -35,6 +37,10 @@ def least_squares(
     x0: Tree,
     args: Any = (),
     *,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     method: Literal["levenberg_marquardt", "gauss_newton"] = "levenberg_marquardt",
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
@@ -44,27 +50,28 @@ def least_squares(
 
     The standard errors are the roots of the diagonal of s²·(JᵀJ)⁻¹, with s² the sum of squares
     over the degrees of freedom. They are infinite for a parameter that the data leave open. The
-    Jacobian J is dense. See ``minimize`` for the rest.
+    Jacobian J is dense. With ``data``, the residuals of all batches count. See ``minimize`` for the rest.
 
     >>> t = jnp.arange(5.0)
     >>> print(jn.least_squares(lambda k: jnp.exp(-k * t) - 0.5**t, 1.0).params.round(4))
     0.6931
     """
     checks.one_of("method", method, _METHODS)
-    task = Task.of(residuals, x0, args)
-    chosen = options(task, max_steps, tolerance, True, record_path)
-    return task.whole(_least_squares(task, _METHODS[method], chosen))
+    objective = Objective.of(
+        residuals, x0, data, batch_size, args=args, only=only, mesh=mesh, output=any_tree
+    )
+    chosen = options(objective, max_steps, tolerance, True, record_path)
+    return whole(objective, _least_squares(objective, _METHODS[method], chosen))
 
 
 def _check_fits(rows: int, x: jax.Array) -> None:
     checks.matrix_fits(max(rows, x.size), x.size, x.dtype, "minimize() needs none")
 
 
-@precise
-def _least_squares(task: Task, method: Link, chosen: loop.Options) -> Result:
+@analysis
+def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> Result:
     def residuals(x: jax.Array) -> jax.Array:
-        tree = task(x)
-        flat = Coordinates(tree).flat(tree).astype(x.dtype)
+        flat = objective.terms(x)
         if not flat.size:
             raise ValueError("there are no residuals")
         _check_fits(flat.size, x)
@@ -73,11 +80,11 @@ def _least_squares(task: Task, method: Link, chosen: loop.Options) -> Result:
     def half_squares(x: jax.Array) -> jax.Array:
         return jnp.square(residuals(x)).sum() / 2
 
-    x, found = run(task, Surface(half_squares, residuals), method, chosen)
-    jacobian = jax.jacfwd(residuals)(x)
+    x, found = run(objective, Surface(half_squares, residuals), method, chosen)
+    jacobian = jacobian_of(residuals, x)[1]
     columns = Columns.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
-    errors = task.coordinates.tree(standard_errors(columns, spread))
+    errors = objective.coordinates.tree(standard_errors(columns, spread))
     return replace(found, standard_errors=errors, rank=columns.rank)
 
 
@@ -91,6 +98,10 @@ def maximum_likelihood(
     x0: Tree,
     args: Any = (),
     *,
+    data: Tree = None,
+    batch_size: int | None = None,
+    only: Selection = None,
+    mesh: Mesh | None = None,
     method: Link | None = None,
     max_steps: int = MAX_STEPS,
 ) -> Result:
@@ -98,30 +109,33 @@ def maximum_likelihood(
 
     The result's value is the negative log-likelihood. The standard errors are the roots of the
     diagonal of its inverse Hessian, so a mean in place of the total would make them √N too large.
-    They are infinite for a parameter that the data leave open.
+    They are infinite for a parameter that the data leave open. With ``data``, the batches add up.
 
     >>> data = jnp.array([1.0, 2.0, 3.0, 6.0])
     >>> found = jn.maximum_likelihood(lambda mean: -((data - mean) ** 2) / 2, 0.0)
     >>> print(found.params, found.standard_errors)
     3.0 0.5
     """
-    task = Task.of(log_likelihood, x0, args)
-    chosen = options(task, max_steps, None, True, False)
-    return task.whole(_maximum_likelihood(task, LBFGS if method is None else method, chosen))
+    objective = Objective.of(
+        log_likelihood, x0, data, batch_size, args=args, only=only, mesh=mesh, output=trees.total
+    )
+    chosen = options(objective, max_steps, None, True, False)
+    method = LBFGS if method is None else traced_method(method, objective.params)
+    return whole(objective, _maximum_likelihood(objective, method, chosen))
 
 
-@precise
-def _maximum_likelihood(task: Task, method: Link, chosen: loop.Options) -> Result:
+@analysis
+def _maximum_likelihood(objective: Objective, method: Link, chosen: loop.Options) -> Result:
     def negative(x: jax.Array) -> jax.Array:
         _check_fits(x.size, x)
-        return -trees.total(task(x)).astype(x.dtype)
+        return -objective.terms(x).sum()
 
     surface = Surface(negative)
-    x, found = run(task, surface, method, chosen)
+    x, found = run(objective, surface, method, chosen)
     _, product, eps = surface.derivatives(x)
     modes = Modes.of(matrix_of(product, x), eps)
     firm, squares = modes.values > ROUNDING * modes.rounding, modes.vectors**2
     variances = jnp.where(firm, 1 / modes.values, 0) @ squares
     left_open = ~firm @ squares > eps**0.5 * squares.sum(0)
     errors = jnp.where(found.success, jnp.where(left_open, jnp.inf, jnp.sqrt(variances)), jnp.nan)
-    return replace(found, standard_errors=task.coordinates.tree(errors))
+    return replace(found, standard_errors=objective.coordinates.tree(errors))

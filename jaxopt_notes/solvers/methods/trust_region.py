@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.trees import choose
+from jaxopt_notes._objective.derivatives import jacobian_of
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import Columns, column_lengths
 from jaxopt_notes.solvers.surface import Sample, Surface, direction_rule, search_rule
@@ -79,8 +80,7 @@ def newton_cg(max_products: Annotated[int, checks.count] = 250) -> Rule:
 
 def _linearized(surface: Surface, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     assert surface.residuals is not None
-    residuals, product = jax.linearize(surface.residuals, x)
-    return residuals, jax.vmap(product, out_axes=1)(jnp.eye(x.size, dtype=x.dtype))
+    return jacobian_of(surface.residuals, x)
 
 
 @piece

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Loss
+from jaxopt_notes._objective.batches import checked_rows, rows_in
+from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.streams import as_stream
 from jaxopt_notes.training.fitting import carried_out
 from jaxopt_notes.training.plan import planned
@@ -107,8 +108,8 @@ def cross_validate(
         raise TypeError(f"cross_validate does not take {refused[0]}")
     if as_stream(data, "data"):
         raise TypeError("cross_validate needs the data in memory, not a stream")
-    data, folds = _data.checked_rows(data), checks.count("folds", folds, minimum=2)
-    fold = dealt(_data.rows_in(data), [1 / folds] * folds, stratify, groups, split_seed)
+    data, folds = checked_rows(data), checks.count("folds", folds, minimum=2)
+    fold = dealt(rows_in(data), [1 / folds] * folds, stratify, groups, split_seed)
     held = np.bincount(fold)
     options["lengths"] = (len(fold) - held).tolist(), held.tolist()
     runs = []

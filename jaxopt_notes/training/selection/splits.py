@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_notes._core import _data, checks, trees
+from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.batches import common_rows
 
 
 def split(
@@ -34,14 +35,15 @@ def split(
     fractions = [checks.Range(0, 1, "()")("held_out", x) for x in np.atleast_1d(held_out).tolist()]
     if sum(fractions) >= 1:
         raise ValueError(f"held_out must leave rows to train on, but adds up to {sum(fractions):g}")
-    data = jax.tree.map(_indexable, data, is_leaf=_data.is_number_list)
-    rows = _data.common_rows(data)
+    data = jax.tree.map(_indexable, data, is_leaf=inputs.is_number_list)
+    inputs.check_labels(inputs.label_axes(data, "data"))
+    rows = common_rows(data)
     part = dealt(rows, [1 - sum(fractions), *fractions], stratify, groups, seed)
     return tuple(rows_of(data, part == index) for index in range(1 + len(fractions)))
 
 
 def _indexable(leaf: Any) -> Any:
-    return leaf if hasattr(leaf, "iloc") else _data.with_arrays(leaf)
+    return np.asarray(leaf) if inputs.is_number_list(leaf) else leaf
 
 
 def rows_of(data: Tree, mask: np.ndarray) -> Tree:

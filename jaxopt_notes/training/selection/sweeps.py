@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_notes._core import checks
 from jaxopt_notes._core.results import HasStatus, Status, result
-from jaxopt_notes._objective.objective import keywords_of
+from jaxopt_notes._objective.calling import keywords_of
 from jaxopt_notes.training.rounds import progress_bar
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.selection.cross_validation import CrossValidation
