@@ -1,5 +1,6 @@
 """Why is the loss too high? A decision tree over the training, validation and test losses."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -8,16 +9,14 @@ import numpy as np
 from jaxopt_notes._core import checks
 from jaxopt_notes._core.results import Status
 from jaxopt_notes.curvature import Kind, Point
+from jaxopt_notes.training.diagnosis import curves
 from jaxopt_notes.training.diagnosis.verdicts import Diagnosis, Reason
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.scores import Score
 
-_ASSUMED_TARGET = 0.1  # of the loss at the start
-_ASSUMED_SLACK = 2  # such a guess is rough, so a held-out loss may be this many times as high
 _MARGIN = 0.1  # a loss is above another only if by this share of it
 _LARGE_GAP = 0.5  # the same, where no target says that the gap matters
-_STANDARD_ERRORS = 3
-_FEWEST_EPOCHS = 8
+_REPORTED = [field.name for field in dataclasses.fields(Diagnosis) if field.name != "code"]
 
 
 class _Evidence(NamedTuple):
@@ -28,14 +27,25 @@ class _Evidence(NamedTuple):
     validation_noise: float | None
     noise: float | None
     target: float | None
-    target_is_assumed: bool
     converged: bool | None
-    sharpness: float | None
+    rise: curves.Rise | None = None
+    diverged: bool = False
+    sharpness: float | None = None
+    validates_best: bool = False
+    """Whether no other epoch, and no simpler run, had a clearly lower validation loss."""
+    stopped_in_time: bool = False
+    """Whether it stopped early, and the simpler run's lower training loss gained it nothing."""
 
-    def is_high(self, held_out: float | None) -> bool:
-        if held_out is None or self.target is None:
-            return held_out is not None
-        return held_out > self.target * (_ASSUMED_SLACK if self.target_is_assumed else 1)
+    @property
+    def overshoots(self) -> bool:
+        return (self.sharpness or 0) > 2
+
+    @property
+    def is_above_simpler(self) -> bool:
+        return self.simpler is not None and _is_above(self.train, self.simpler)
+
+    def is_low(self, loss: float) -> bool:
+        return self.target is not None and loss <= self.target
 
 
 def diagnose(
@@ -55,8 +65,8 @@ def diagnose(
         validation, test: Losses on held-out data. Those from ``evaluate`` know their sampling
             noise; plain numbers are taken as exact.
         simpler: The training loss, or the run, of a simpler model that this one contains.
-        target: The loss that would be good enough; anything above it is high. For a run, the
-            default is a tenth of the loss at its start, and twice that for held-out data.
+        target: The loss that would be good enough; anything above it is high. Without it no loss
+            is high or low, so the verdict is never ``HEALTHY`` or ``MODEL_BIAS``.
         converged: Whether the training loss has stopped falling. A run's curve tells.
         point: What ``classify`` says of the parameters, to name the kind of optimization issue.
 
@@ -70,32 +80,27 @@ def diagnose(
     """
     if not isinstance(point, Point | None):
         raise TypeError(f"point must be a result of classify, not {type(point)}")
-    run = train if isinstance(train, Run) else None
-    target = None if target is None else checks.finite("target", _number("target", target))
-    is_assumed, sharpness, rows = False, None, 0
-    if run is not None:
-        if target is None:
-            target = _assumed_target(run, simpler)
-            is_assumed = target is not None
-        if validation is None:
-            validation, rows = run.validation_loss, int(run.validation_rows)
-        converged = _has_converged(run, target) if converged is None else converged
-        sharpness = _sharpness(run, point)
-    evidence = _Evidence(
-        _number("train", train),
-        _number("simpler", simpler),
-        _number("validation", validation),
-        _number("test", test),
-        _standard_error(validation),
-        _noise_between(validation, test, rows),
-        target,
-        is_assumed,
-        converged,
-        sharpness,
+    rows = 0
+    if isinstance(train, Run) and validation is None:
+        validation, rows = train.validation_loss, int(train.validation_rows)
+    found = _Evidence(
+        train=_number("train", train),
+        simpler=_number("simpler", simpler),
+        validation=_number("validation", validation),
+        test=_number("test", test),
+        validation_noise=_rough_error(validation, rows) if rows else _standard_error(validation),
+        noise=_noise_between(validation, test, rows),
+        target=None if target is None else checks.finite("target", _number("target", target)),
+        converged=converged,
     )
-    numbers = evidence._asdict()
-    del numbers["validation_noise"]
-    return Diagnosis(np.int32(_reason(evidence, point)), **numbers)
+    if not math.isfinite(found.train):
+        found = found._replace(diverged=True, converged=False)
+    elif isinstance(train, Run):
+        found = _with_trend(found, train)._replace(sharpness=_sharpness(train, point))
+        if target is None:
+            found = _with_rivals(found, train, simpler)
+    numbers = {name: getattr(found, name) for name in _REPORTED}
+    return Diagnosis(np.int32(_reason(found, point)), **numbers)
 
 
 def _number(name: str, loss: Any) -> Any:
@@ -117,17 +122,36 @@ def _number(name: str, loss: Any) -> Any:
     )
 
 
-def _assumed_target(run: Run, simpler: Any) -> float | None:
-    """A bad start can have a huge loss, which must not make a poor result look low."""
-    start = float(run.initial_loss)
-    if isinstance(simpler, Run):
-        start = min(start, 2 * float(simpler.initial_loss))
-    if not 0 < start < math.inf:
-        return None
-    target = _ASSUMED_TARGET * start
-    if isinstance(simpler, Run | None):
-        return target
-    return None if _is_above(_number("train", run), _number("simpler", simpler)) else target
+def _with_trend(found: _Evidence, run: Run) -> _Evidence:
+    """Add what the run's curve shows, unless the caller has said that it converged."""
+    if rise := curves.divergence(run):
+        return found._replace(rise=rise, diverged=not found.is_low(found.train), converged=False)
+    if found.converged is not None:
+        return found
+    rise = curves.rise_since_best_epoch(run)
+    if found.simpler is None or found.is_above_simpler:
+        # One batch is weak evidence, which a simpler model's loss on all rows overrules.
+        rise = rise or curves.rise_since_first_batch(run)
+    converged = False if rise else curves.has_converged(run, found.target)
+    return found._replace(rise=rise, converged=converged)
+
+
+def _with_rivals(found: _Evidence, run: Run, simpler: Any) -> _Evidence:
+    """With no target, a run's flaw is known to matter only if something else validates better."""
+    if run.validation_loss is None:
+        return found
+    rivals = list(run.history.validation_loss[: int(run.epochs)])
+    has_rival_run = isinstance(simpler, Run) and simpler.validation_loss is not None
+    if has_rival_run:
+        rivals.append(simpler.validation_loss)
+    is_best = not any(_is_above(float(run.validation_loss), float(loss)) for loss in rivals)
+    in_time = is_best and has_rival_run and bool(run.stopped_early)
+    return found._replace(validates_best=is_best, stopped_in_time=in_time)
+
+
+def _rough_error(loss: Any, rows: int) -> float:
+    """A run keeps no spread of its rows' losses, so take it to be as large as their mean."""
+    return abs(float(loss)) / rows**0.5
 
 
 def _standard_error(score: Any) -> float | None:
@@ -148,75 +172,61 @@ def _noise_between(validation: Any, test: Any, validation_rows: int) -> float | 
     return math.hypot(of_validation, of_test)
 
 
-def _has_converged(run: Run, target: float | None) -> bool | None:
-    """Whether the last quarter of the run gained next to nothing on the quarter before it.
-
-    The gain must be small beside the way still to go. Unless it is mere jitter, it must also be
-    small beside the whole fall, or else a tiny rate would pass for convergence.
-    """
-    curve = np.asarray(run.history.train_loss, float)[: int(run.epochs)]
-    if len(curve) < _FEWEST_EPOCHS:
-        return None
-    quarter = len(curve) // 4
-    before, last = curve[-2 * quarter : -quarter], curve[-quarter:]
-    gain = before.mean() - last.mean()
-    jitter = np.diff(curve[-2 * quarter :]).std() / quarter**0.5
-    to_go = max(last.mean() - (target or 0), abs(target or 0))
-    slowed = gain <= max(_STANDARD_ERRORS * jitter, 0.1 * (curve[0] - last.mean()))
-    return bool(slowed and gain <= 0.05 * to_go)
-
-
 def _sharpness(run: Run, point: Point | None) -> float | None:
-    if point is None or not run.epochs:
+    if point is None:
         return None
     sharpness = float(run.history.learning_rate[run.params_epoch]) * float(point.largest)
     return sharpness if math.isfinite(sharpness) else None
 
 
 def _is_above(loss: float, other: float, margin: float = _MARGIN, noise: Any = None) -> bool:
-    return loss - other > max(margin * abs(other), _STANDARD_ERRORS * (noise or 0))
+    return loss - other > max(margin * abs(other), curves.STANDARD_ERRORS * (noise or 0))
 
 
 def _reason(found: _Evidence, point: Point | None) -> Reason:
-    if not math.isfinite(found.train):
-        return Reason.DIVERGED
+    if found.diverged:
+        return Reason.RATE_TOO_LARGE if found.overshoots else Reason.DIVERGED
     if not all(math.isfinite(x or 0) for x in (found.simpler, found.validation, found.test)):
         return Reason.NOT_FINITE
-    is_low = found.target is not None and found.train <= found.target
-    if not is_low and found.simpler is not None and _is_above(found.train, found.simpler):
+    if found.is_low(found.train):
+        return _gap(found, _MARGIN) or _without_gap(found)
+    if found.is_above_simpler and not found.stopped_in_time:
         return Reason.WORSE_THAN_SIMPLER if point is None else _obstacle(found, point)
-    is_high = not (is_low or found.target is None or found.target_is_assumed)
-    if not is_high and (gap := _gap(found, is_low)) is not None:
-        return gap
     if found.target is None:
-        return Reason.NO_TARGET
-    if not is_low:
-        return _why_high(found, point)
-    if found.validation is None:
-        return Reason.NO_VALIDATION
-    some_high = found.is_high(found.validation) or found.is_high(found.test)
-    return Reason.WITHIN_NOISE if some_high else Reason.ALL_LOW
+        return _gap(found, _LARGE_GAP) or _unsettled(found, point) or Reason.NO_TARGET
+    return _unsettled(found, point) or _why_high(found)
 
 
-def _gap(found: _Evidence, is_low: bool) -> Reason | None:
-    """Of the held-out losses that are high and clearly above the one before, the larger jump."""
+def _gap(found: _Evidence, margin: float) -> Reason | None:
+    """Of the held-out losses that are not low and clearly above the one before, the larger jump."""
     if found.validation is None:
         return None
-    margin = _MARGIN if is_low else _LARGE_GAP
+    steps = [(Reason.TEST_HIGH, found.test, found.validation, found.noise)]
+    if not found.validates_best:
+        steps += [(Reason.VALIDATION_HIGH, found.validation, found.train, found.validation_noise)]
     jumps = [
         (loss - before, reason)
-        for reason, loss, before, noise in (
-            (Reason.VALIDATION_HIGH, found.validation, found.train, found.validation_noise),
-            (Reason.TEST_HIGH, found.test, found.validation, found.noise),
-        )
-        if loss is not None and found.is_high(loss) and _is_above(loss, before, margin, noise)
+        for reason, loss, before, noise in steps
+        if loss is not None and not found.is_low(loss) and _is_above(loss, before, margin, noise)
     ]
     return max(jumps)[1] if jumps else None
 
 
-def _why_high(found: _Evidence, point: Point | None) -> Reason:
+def _without_gap(found: _Evidence) -> Reason:
+    if found.validation is None:
+        return Reason.NO_VALIDATION
+    held_out = [loss for loss in (found.validation, found.test) if loss is not None]
+    return Reason.ALL_LOW if all(map(found.is_low, held_out)) else Reason.WITHIN_NOISE
+
+
+def _unsettled(found: _Evidence, point: Point | None) -> Reason | None:
+    """Signs that the model can do better, which need neither a target nor another model."""
     if point is not None and point.kind in (Kind.SADDLE, Kind.MAXIMUM):
         return Reason.SADDLE
+    return Reason.RISEN if found.rise else None
+
+
+def _why_high(found: _Evidence) -> Reason:
     if found.converged is not None and not found.converged:
         return Reason.STILL_FALLING
     if found.simpler is None:
@@ -232,7 +242,7 @@ def _obstacle(found: _Evidence, point: Point) -> Reason:
         return Reason.SADDLE
     if point.kind == Kind.MINIMUM:
         return Reason.MINIMUM
-    if (found.sharpness or 0) > 2:
+    if found.overshoots:
         return Reason.RATE_TOO_LARGE
     # The best step of gradient descent gains about ‖g‖² / 2λ.
     gain = float(point.gradient_norm) ** 2 / max(2 * float(point.largest), 1e-300)

@@ -55,6 +55,7 @@ class Reason(enum.IntEnum):
     NO_VALIDATION = 54
     WITHIN_NOISE = 55
     NOT_FINITE = 56
+    RISEN = 57
 
 
 # For each reason, what was found and what to do next.
@@ -66,8 +67,8 @@ _TEXTS = {
         "large a rate apart; then try escape(), momentum, smaller batches or another rate",
     ),
     Reason.DIVERGED: (
-        "training met NaN or infinity",
-        "check the data for NaN, lower the learning rate, or clip the gradient",
+        "training diverged: the loss grew hugely, or met NaN or infinity",
+        "lower the learning rate, clip the gradient, or check the data for NaN",
     ),
     Reason.SADDLE: (
         "training is stuck at a saddle",
@@ -106,7 +107,8 @@ _TEXTS = {
     ),
     Reason.NO_TARGET: (
         "nothing says whether these losses are high",
-        "pass target=, the loss that would be good enough",
+        "pass target=, the loss that would be good enough. To find one, measure the noise in the "
+        "labels, or the validation loss of a more flexible model, and allow a margin above it",
     ),
     Reason.NO_SIMPLER: (
         "the training loss is high, through model bias or an optimization issue",
@@ -129,6 +131,11 @@ _TEXTS = {
         "a loss other than the training loss is NaN or infinite",
         "check that data for NaN, and the loss for log(0)",
     ),
+    Reason.RISEN: (
+        "the training loss has risen, through too large a rate or by chance",
+        "train again at a lower or decaying rate, or evaluate() earlier parameters on the training "
+        "data, and pass that loss as simpler=",
+    ),
 }
 
 
@@ -148,8 +155,9 @@ class Diagnosis:
     noise: Any
     """The standard error of the test loss minus the validation loss, if it is known."""
     target: Any
-    target_is_assumed: Any
     converged: Any
+    rise: Any
+    """If a run's training loss has risen, its earlier value and its last."""
     sharpness: Any
     """The learning rate times the Hessian's largest eigenvalue."""
 
@@ -166,18 +174,21 @@ class Diagnosis:
         """What to try or to measure next."""
         return _TEXTS[self.reason][1]
 
+    def _trend(self) -> str:
+        if self.rise is not None:
+            return "rose from {:.4g} to {:.4g}".format(*self.rise)
+        return "" if self.converged is None else "converged" if self.converged else "not converged"
+
     def _describe(self) -> str:
         name = self.verdict.name.capitalize().replace("_", " ")
         name += " issue" * (self.verdict == Verdict.OPTIMIZATION)
-        trend = "" if self.converged is None else "converged" if self.converged else "not converged"
         noise = "taken as exact; evaluate() gives its noise"
-        assumed = "assumed from the loss at the start, doubled for held-out data; pass target="
         numbers = [
-            ("training loss", self.train, trend),
+            ("training loss", self.train, self._trend()),
             ("simpler model", self.simpler, ""),
             ("validation loss", self.validation, ""),
             ("test loss", self.test, noise if self.noise is None else f"noise {self.noise:.2g}"),
-            ("target", self.target, assumed if self.target_is_assumed else ""),
+            ("target", self.target, ""),
             ("rate × curvature", self.sharpness, ""),
         ]
         lines = [textwrap.fill(f"{name}: {_TEXTS[self.reason][0]}.", 92, subsequent_indent="  ")]
