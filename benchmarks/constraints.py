@@ -1,8 +1,9 @@
 """Constrained and sparse problems against SciPy and jaxopt, in float64, to the same accuracy.
 
 Each peer gets jitted derivatives and the loosest tolerance with which the value is within 1e-6 of
-the optimum and the violation below 1e-8; on the large problems, each side gets the loosest with
-which the solution is within 1e-6. Arguments, if any, name the parts to run.
+the optimum and the violation below 1e-8; from many starts, the loosest with which it solves the
+most. On the large problems, each side gets the loosest with which the solution is within 1e-6.
+Arguments, if any, name the parts to run.
 """
 
 import functools
@@ -78,6 +79,11 @@ def published():
     row("Geometric mean", "", "", f"{gmean(ratios):.2f}×", "", "")
 
 
+def solving_most(solve, good, starts):
+    """The loosest of the tolerances with which the most starts are solved."""
+    return max(TOLERANCES, key=lambda tolerance: sum(good(solve(x, tolerance)) for x in starts))
+
+
 def batch():
     """A hundred starts near the published one, for each of the ten problems."""
     totals, counts = np.zeros(3), np.zeros(2, int)
@@ -86,7 +92,7 @@ def batch():
         starts = x0 + 0.1 * np.random.default_rng(0).standard_normal((100, x0.size))
         mine = functools.partial(jax.jit(jax.vmap(lambda x, p=problem: ours(p, x).params)), starts)
         solve, good = slsqp(problem), functools.partial(solved, problem)
-        tolerance = loosest(functools.partial(solve, x0), good)
+        tolerance = solving_most(solve, good, starts)
 
         def peer(solve=solve, tolerance=tolerance, starts=starts):
             return [solve(x, tolerance) for x in starts]
