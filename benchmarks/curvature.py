@@ -1,9 +1,12 @@
 """Hessian analysis against SciPy's eigsh over a jitted product, PyHessian, matfree and JAX.
 
 Eigenvalues are asked for to 1e-3, and each answer's error is printed beside its time.
-Arguments, if any, name the parts to run.
+The saddle verdict needs only a sign, so there eigsh gets the setting that finds a negative value in
+the fewest products: at tol=1, and at a tolerance so loose that only hindsight could choose its ncv.
+Arguments, if any, name the parts to run: large, dense, saddle, or a network for its spectrum.
 """
 
+import contextlib
 import functools
 import resource
 import sys
@@ -15,7 +18,7 @@ import pyhessian
 import torch
 from jax.flatten_util import ravel_pytree
 from matfree import decomp
-from scipy.sparse.linalg import LinearOperator, eigsh
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 
 import jaxopt_notes as jn
 from benchmarks import networks, problems
@@ -23,6 +26,8 @@ from benchmarks.timing import cold_race, duration, megabytes, race, row, seconds
 
 TOLERANCE = 1e-3
 STEPS, PROBES = 64, 2
+# With a huge tolerance, eigsh returns the Ritz value of its first ncv products.
+SIGN_TOLERANCES, SIGN_BASES = (1.0, 1e9), (*range(2, 21), 30, 40, 60)
 
 # PyHessian's density calls torch.eig, which torch has removed.
 torch.eig = lambda matrix, eigenvectors: (
@@ -37,7 +42,7 @@ class Peers:
 
     def __init__(self, name, loss, params, data):
         self.x, unravel = ravel_pytree(params)
-        self.data = data
+        self.data, self.products = data, 0
 
         @jax.jit
         def product(v, x, data):
@@ -53,12 +58,26 @@ class Peers:
         twin, criterion = networks.TorchTwin(name, params), torch.nn.CrossEntropyLoss()
         self.pyhessian = functools.partial(pyhessian.hessian, twin, criterion, batch, cuda=False)
 
-    def eigsh(self, k, which, **options):
+    def eigsh(self, k, which, tol=TOLERANCE, **options):
         def matvec(v):
+            self.products += 1
             return np.array(self.product(v, self.x, self.data))
 
         operator = LinearOperator((self.x.size,) * 2, matvec, dtype=np.float32)
-        return eigsh(operator, k, which=which, tol=TOLERANCE, rng=0, **options)[0]
+        return eigsh(operator, k, which=which, tol=tol, rng=0, **options)[0]
+
+    def quickest_sign(self, tol):
+        """The ncv with which eigsh finds a negative value in the fewest products, and those."""
+        best, fewest = None, 1000
+        for ncv in SIGN_BASES:
+            if ncv >= fewest:
+                break
+            self.products = 0
+            with contextlib.suppress(ArpackNoConvergence):
+                value = self.eigsh(1, "SA", tol, ncv=ncv, maxiter=fewest)[0]
+                if value < 0 and self.products < fewest:
+                    best, fewest = ncv, self.products
+        return best, fewest
 
     def matfree_density(self):
         starts = jax.random.rademacher(jax.random.key(0), (PROBES, self.x.size), np.float32)
@@ -92,10 +111,6 @@ def spectrum(name):
         assert pairs.converged
         return pairs.values
 
-    def negative_curvature():
-        point = jn.classify(*job, gradient_tolerance=1e9)
-        assert point.kind == jn.Kind.SADDLE
-
     largest = {
         "ours": lambda: ours(10, "largest"),
         "eigsh": lambda: peers.eigsh(10, "LA"),
@@ -108,13 +123,29 @@ def spectrum(name):
         "eigsh, ncv=60": lambda: peers.eigsh(1, "SA", ncv=60),
     }
     compare(label, "smallest", smallest, ours(1, "smallest", 1e-5))
-    compare(label, "saddle verdict", {"ours": negative_curvature, "eigsh": smallest["eigsh"]})
     density = {
         "ours": lambda: H.density(STEPS, PROBES),
         "matfree": peers.matfree_density,
         "PyHessian": lambda: peers.pyhessian().density(STEPS, PROBES),
     }
     compare(label, "density", density)
+
+
+def saddle(name):
+    job = networks.trained(name)
+    peers = Peers(name, *job)
+
+    def ours():
+        assert jn.classify(*job, gradient_tolerance=1e9).kind == jn.Kind.SADDLE
+
+    def peer(tol, ncv):
+        assert peers.eigsh(1, "SA", tol, ncv=ncv)[0] < 0
+
+    runs = {"ours": ours}
+    for tol in SIGN_TOLERANCES:
+        ncv, products = peers.quickest_sign(tol)
+        runs[f"eigsh, {tol=:g}, {ncv=}, {products} products"] = functools.partial(peer, tol, ncv)
+    compare(f"{name}, {peers.x.size:,}", "saddle verdict", runs)
 
 
 def dense():
@@ -151,9 +182,12 @@ def main(parts):
     for part in parts:
         if part in networks.NETWORKS:
             spectrum(part)
+    if "saddle" in parts:
+        for name in networks.NETWORKS:
+            saddle(name)
     if "dense" in parts:
         dense()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["large", *networks.NETWORKS, "dense"])
+    main(sys.argv[1:] or ["large", *networks.NETWORKS, "saddle", "dense"])
