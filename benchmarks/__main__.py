@@ -17,6 +17,7 @@ SUITES = (
     "constraints",
     "accuracy",
     "breadth",
+    "tracing",
 )
 
 for suite in sys.argv[1:] or SUITES:

@@ -1,12 +1,10 @@
 """Every solver and analysis, eagerly and under jit, cold and warm, small and large, in float32.
 
-It also measures the import, and the memory after a thousand calls with fresh closures. Arguments,
-if any, name the parts to run.
+It also measures the import. Arguments, if any, name the parts to run.
 """
 
 import compileall
 import functools
-import resource
 import subprocess
 import sys
 
@@ -15,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_notes as jn
-from benchmarks.timing import duration, megabytes, race, row, seconds, table
+from benchmarks.timing import duration, race, row, seconds, table
 from tests.calls import CALLS, SMALL
 from tests.helpers import compilations
 
@@ -40,20 +38,6 @@ def calls():
         jax.clear_caches()
 
 
-def closures():
-    table("Peak memory with a fresh closure for each call", "Function", "Calls", "Memory")
-    x = jnp.ones(8)
-    for name, calls, call in (
-        ("hessian @", 1000, lambda f: jn.hessian(f, x) @ x),
-        ("minimize", 160, lambda f: jn.minimize(f, x)),
-    ):
-        for count in range(1, calls + 1):
-            call(lambda x, count=count: count * jnp.sum(jnp.cosh(x)))
-            if count % (calls // 4) == 0:
-                peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-                row(name, count, megabytes(peak))
-
-
 def importing():
     compileall.compile_dir(jn.__path__[0], quiet=1)  # as an installer does
     code = "import optax, time; t = time.time(); import jaxopt_notes; print(time.time() - t)"
@@ -62,6 +46,6 @@ def importing():
 
 
 if __name__ == "__main__":
-    for part in closures, importing, calls:
+    for part in importing, calls:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

@@ -32,7 +32,10 @@ BODIES = {
 _RULES = "custom_jvp_call", "custom_vjp_call"
 _INDEXING = "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scan", "while", "cond"
 _CHEAP_POWERS = 2, 0.5, -0.5  # XLA replaces these by a product or a root, if it sees them
-_LIBRARIES = os.path.join(jax.__path__[0], "_src", ""), os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = (
+    os.path.join(jax.__path__[0], "_src", ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+)
 _CONTROL_FLOW = os.path.join(_LIBRARIES[0], "lax", "control_flow")  # it wraps users' functions
 
 
@@ -115,14 +118,16 @@ class Findings:
     """What a reader met that the form does not settle."""
 
     nested: bool = False  # a nested program of the user's, which JAX may have taken from a cache
-    rules: set[str] = dataclasses.field(default_factory=set)  # the user's derivative rules
+    rules: bool = False  # a derivative rule of the user's
     opaque: list[Any] = dataclasses.field(default_factory=list)  # callbacks and the like
+    arrays: list[Any] = dataclasses.field(default_factory=list)  # NumPy's, weakly
     loops: bool = False  # a while loop, which may have no reverse mode
 
     def add(self, other: "Findings") -> None:
         self.nested |= other.nested
         self.rules |= other.rules
         self.opaque += other.opaque
+        self.arrays += other.arrays
         self.loops |= other.loops
 
 
@@ -163,6 +168,8 @@ class Reader:
         return Program(constants, inputs, tuple(steps), operands(jaxpr.outvars), means)
 
     def _array(self, x: Any) -> Operand:
+        if isinstance(x, np.ndarray):
+            self.findings.arrays.append(weakref.ref(x))
         if not self.captures:
             return Constant(self._setting(x), Aside(x))
         return Slot(None, self._arrays.setdefault(id(x), (len(self._arrays), x))[0])
@@ -207,10 +214,10 @@ class Reader:
         """A rule is Python code that has yet to run, so it is noted, and left out of the form."""
         primal, rule = params["call_jaxpr"], params.get("jvp_jaxpr_fun")
         source = primal.jaxpr.debug_info
-        if (source.func_name, source.func_filename) == (marked_mean.__name__, __file__):
+        if (source.func_name, source.func_filename) == ("marked_mean", __file__):
             return "mean", {}
         if rule is None or not (_is_library(primal) and _is_library(rule)):
-            self.findings.rules.add(f"{name} of {source.func_src_info}")
+            self.findings.rules = True
         rules = [x.debug_info.func_src_info for x in params.values() if hasattr(x, "call_wrapped")]
         return name, {"call_jaxpr": primal, "rules": tuple(rules)}
 
@@ -232,12 +239,13 @@ class Reader:
         if isinstance(x, tuple | list):
             return tuple(map(self._setting, x))
         if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+            self.findings.nested |= bool(_file(x)) and not _file(x).startswith(_LIBRARIES)
             return self._closed(x)
         if trees.is_array(x) and not trees.is_traced(x):
             return digest(x)
-        if callable(x) or type(x).__hash__ in (None, object.__hash__) or trees.is_traced(x):
+        if callable(x) or type(x).__hash__ is object.__hash__ or not is_hashable(x):
             self.findings.opaque.append(x)
-            return type(x)
+            return type(x).__name__
         return x
 
 
@@ -248,14 +256,25 @@ def digest(x: Any) -> Hashable:
     return x.dtype, x.shape, hashlib.blake2b(content.tobytes()).digest()
 
 
+def is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
 def _listed(x: Any) -> Sequence[Any]:
     return x if isinstance(x, tuple) else [x]
 
 
+def _file(traced: Any) -> str:
+    return getattr(traced, "jaxpr", traced).debug_info.func_filename or ""
+
+
 def _is_library(traced: Any) -> bool:
     """Whether code is JAX's or ours, and so reads nothing that a user can change."""
-    file = getattr(traced, "jaxpr", traced).debug_info.func_filename or ""
-    return file.startswith(_LIBRARIES) and not file.startswith(_CONTROL_FLOW)
+    return _file(traced).startswith(_LIBRARIES) and not _file(traced).startswith(_CONTROL_FLOW)
 
 
 def _scan_counts(equation: Any) -> tuple[int, int]:

@@ -96,6 +96,13 @@ def with_arrays(tree: Tree, name: str, convert: Any = as_data) -> Tree:
     return jax.tree.map_with_path(converted, tree, is_leaf=is_number_list)
 
 
+def on_device(x: Any) -> Any:
+    """A NumPy array as JAX's, apart from the original, which its owner may change."""
+    if not isinstance(x, np.ndarray | np.generic):
+        return x
+    return jax.device_put(np.array(x, jax.dtypes.canonicalize_dtype(x.dtype)))
+
+
 def check_32_bits(x: Any, name: str) -> None:
     """Refuse an array that JAX is about to spoil by converting it."""
     if not isinstance(x, np.ndarray) or not x.size:

@@ -80,11 +80,11 @@ def _bind(equation: Any, operands: Values) -> Values:
     return results if primitive.multiple_results else [results]
 
 
-def _jit(step: Step, bodies: list[_Body], operands: Values, given: Replacements) -> Any:
+def _jit(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:
     return bodies[0](operands, given)
 
 
-def _checkpoint(step: Step, bodies: list[_Body], operands: Values, given: Replacements) -> Any:
+def _checkpoint(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:
     params = step.equation.value
     prevent_cse = params["prevent_cse"] is not False
     return jax.checkpoint(
@@ -94,7 +94,7 @@ def _checkpoint(step: Step, bodies: list[_Body], operands: Values, given: Replac
     )(operands)
 
 
-def _scan(step: Step, bodies: list[_Body], operands: Values, given: Replacements) -> Any:
+def _scan(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:
     params = step.equation.value
     fixed, carried = params["counts"]
 
@@ -108,7 +108,7 @@ def _scan(step: Step, bodies: list[_Body], operands: Values, given: Replacements
     return carry + stacked, means
 
 
-def _while(step: Step, bodies: list[_Body], operands: Values, given: Replacements) -> Any:
+def _while(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:
     first = step.equation.value["cond_nconsts"]
     second = first + step.equation.value["body_nconsts"]
     return jax.lax.while_loop(
@@ -118,14 +118,14 @@ def _while(step: Step, bodies: list[_Body], operands: Values, given: Replacement
     ), []
 
 
-def _cond(step: Step, bodies: list[_Body], operands: Values, given: Replacements) -> Any:
+def _cond(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:
     """The means of a branch that is not taken have no weight."""
     supply = iter(given)
     branches = [
         functools.partial(body, operands[1:], [*itertools.islice(supply, program.means)])
         for body, program in zip(bodies, step.bodies, strict=True)
     ]
-    absent = [
+    absent: list[list[Mean]] = [
         jax.tree.map(jnp.zeros_like, jax.eval_shape(branch)[1]) if program.means else []
         for branch, program in zip(branches, step.bodies, strict=True)
     ]

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import linear_util
 
-from jaxopt_notes._core import inputs, trees
+from jaxopt_notes._core import inputs, rounded_copies, trees
 from jaxopt_notes._core.compilation import Skeleton, separate
-from jaxopt_notes._core.forms import Aside, Captured, Findings, Program, Reader
+from jaxopt_notes._core.forms import Aside, Captured, Findings, Program, Reader, is_hashable
 from jaxopt_notes._core.replay import Mean, Replacement, Replacements, replay
 from jaxopt_notes._core.trees import Tree
 
@@ -109,6 +110,15 @@ def _dtype(x: Any) -> Any:
 
 def trace(fn: Callable[..., Tree], *examples: Arguments) -> Traced:
     """``fn`` as it is now, for arguments like each example. The first may be differentiated by."""
+    traced, findings = _trace(fn, examples)
+    if not jax.enable_x64.value:
+        if rounded_copies.refresh(findings.arrays):
+            traced, _ = _trace(fn, examples)
+        _check_rounding(fn, examples[0], traced.captured)
+    return traced
+
+
+def _trace(fn: Callable[..., Tree], examples: Sequence[Arguments]) -> tuple[Traced, Findings]:
     by_signature = {signature(args): args for args in examples}
     captured, findings, parts = _read(fn, by_signature.values())
     derivatives: Sequence[tuple[Program, ...]] = [()] * len(parts)
@@ -116,27 +126,17 @@ def trace(fn: Callable[..., Tree], *examples: Arguments) -> Traced:
         # Callbacks are known only by identity, which is what the first trace is kept for.
         with _generation(next(_generations)):
             captured, anew, parts = _read(fn, by_signature.values())
-            findings.rules = anew.rules
             if anew.rules:
                 derivatives = [
-                    _derivatives(program, captured, args, anew.rules)
+                    _derivatives(program, captured, args, findings)
                     for (program, _), args in zip(parts, by_signature.values(), strict=True)
                 ]
-    _check_rounding(fn, examples[0], captured)
-    opaque = tuple(x if _is_hashable(x) else id(x) for x in findings.opaque)
+    opaque = tuple(x if is_hashable(x) else id(x) for x in findings.opaque)
     forms = [
         _interned(Form(*part, derived, opaque, Aside(findings.opaque), findings.loops))
         for part, derived in zip(parts, derivatives, strict=True)
     ]
-    return Traced(captured, tuple(zip(by_signature, forms, strict=True)))
-
-
-def _is_hashable(x: Any) -> bool:
-    try:
-        hash(x)
-    except TypeError:
-        return False
-    return not trees.is_traced(x)
+    return Traced(captured, tuple(zip(by_signature, forms, strict=True))), findings
 
 
 def _jaxpr(fn: Callable[..., Tree], args: Arguments) -> tuple[Any, Skeleton]:
@@ -152,17 +152,17 @@ def _jaxpr(fn: Callable[..., Tree], args: Arguments) -> tuple[Any, Skeleton]:
 
 
 def _read(fn: Any, examples: Any) -> tuple[Captured, Findings, list[tuple[Program, Skeleton]]]:
-    """The jaxprs end here: while one lives, JAX reuses its rounded copy of a float64 array."""
+    """The jaxprs end here, and with them JAX's copies of the arrays that they captured."""
     reader = Reader()
     parts = [(reader.read(jaxpr), rest) for jaxpr, rest in (_jaxpr(fn, x) for x in examples)]
     return reader.captured, reader.findings, parts
 
 
 def _derivatives(
-    program: Program, captured: Captured, args: Arguments, rules: set[str]
+    program: Program, captured: Captured, args: Arguments, findings: Findings
 ) -> tuple[Program, ...]:
-    """The first derivative's form, and the second's if the first brings up further rules."""
-    _fix_backward_rules(program)
+    """The first derivative's form, and the second's if the first still holds rules."""
+    _fix_backward_rules(program, findings)
     numbers, moving = _numbers(args)[0], len(_numbers(args[:1])[0])
 
     def fn(captured: Captured, first: list[Any], others: list[Any]) -> list[Any]:
@@ -186,41 +186,45 @@ def _derivatives(
                 found.append(reader.read(jaxpr))
                 fn = derivative
                 break
-        if reader.findings.rules <= rules:
+        findings.arrays += reader.findings.arrays
+        if not reader.findings.rules:
             break
     return tuple(found)
 
 
-def _fix_backward_rules(program: Program) -> None:
+def _fix_backward_rules(program: Program, findings: Findings) -> None:
     """JAX calls a backward rule anew for each gradient. From now on its first trace answers."""
     for step in program.steps:
         for body in step.bodies:
-            _fix_backward_rules(body)
+            _fix_backward_rules(body, findings)
         if step.name == "custom_vjp_call":
             equation = step.equation.value
             backward = equation.params["bwd"]
-            once = linear_util.wrap_init(_traced_once(backward), debug_info=backward.debug_info)
+            once = linear_util.wrap_init(
+                _traced_once(backward, findings), debug_info=backward.debug_info
+            )
             step.equation.value = equation.replace(params={**equation.params, "bwd": once})
 
 
-def _traced_once(backward: Any) -> Callable[..., Any]:
+def _traced_once(backward: Any, findings: Findings) -> Callable[..., Any]:
     traces: dict[Hashable, tuple[Any, Skeleton, list[Any]]] = {}
 
     def run(*args: Any) -> Any:
         if (key := signature(args)) not in traces:
             traced, rest = _jaxpr(backward.call_wrapped, args)
-            copies = [x if isinstance(x, jax.Array) else np.array(x) for x in traced.consts]
-            reader = Reader(captures=False)
-            traces[key] = reader.read(traced.jaxpr), rest, copies
-        program, rest, copies = traces[key]
-        return rest.fill(replay(program, Captured([], {}), copies + _numbers(args)[0], ())[0])
+            # An array that JAX has not had to round is still the user's own.
+            constants = [x.copy() if isinstance(x, np.ndarray) else x for x in traced.consts]
+            findings.arrays += [weakref.ref(x) for x in traced.consts if isinstance(x, np.ndarray)]
+            traces[key] = traced.jaxpr, rest, constants
+        jaxpr, rest, constants = traces[key]
+        return rest.fill(jax.core.eval_jaxpr(jaxpr, constants, *_numbers(args)[0]))
 
     return run
 
 
 def _check_rounding(fn: Callable[..., Tree], args: Arguments, captured: Captured) -> None:
     """Refuse a captured array that 32 bits spoil. Only a trace in 64 bits shows the original."""
-    if jax.enable_x64.value or not any(map(inputs.may_be_spoiled, captured.arrays)):
+    if not any(map(inputs.may_be_spoiled, captured.arrays)):
         return
     args = jax.tree.map(lambda x: _abstract(x) if trees.is_array(x) else x, args)
     originals = []

@@ -105,11 +105,11 @@ def has_reverse_mode(fn: Callable[[Tree], Tree], x: Tree) -> bool:
 
 
 def by_forward_mode(fn: Callable[..., Tree], *args: Tree) -> Tree:
-    """``fn(*args)``, whose derivatives come from its Jacobian, which takes a pass for each input."""
+    """``fn(*args)``, with derivatives from its Jacobian, which takes a pass for each input."""
     leaves, structure = jax.tree.flatten(args)
 
     def plain(*leaves: Any) -> Tree:
-        return fn(*structure.unflatten(leaves))
+        return fn(*jax.tree.unflatten(structure, leaves))
 
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tree, Tree]:
         varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
@@ -178,7 +178,7 @@ def _by_differences(gradient: Function, x: jax.Array, value: jax.Array, inset: A
     def product(v: jax.Array) -> jax.Array:
         limit = longest / trees.nonzero(abs(v).max())
 
-        def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def attempt(carry: Any) -> Any:
             h = jnp.minimum(carry[0], limit)
             centre = inset(x, h * abs(v))
             ends = jnp.stack([inset(centre + sign * h * v, 0 * v) for sign in (1, -1)])

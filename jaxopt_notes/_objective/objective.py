@@ -1,4 +1,4 @@
-"""The one reading of a user's problem: function, parameters or model, arguments, data and devices."""
+"""The one reading of a user's problem: function, model, arguments, data and devices."""
 
 import dataclasses
 import functools
@@ -64,7 +64,7 @@ class Objective:
         batch_size: int | None = None,
         **options: Any,
     ) -> "Objective":
-        """``read`` the problem, with one pass of any stream, and trace the function as it is now."""
+        """``read`` the problem and one pass of any stream, and trace the function as it is now."""
         objective = cls.read(fn, params, data, batch_size, **options)
         if (stream := as_stream(data, "data")) is None:
             return objective.traced()
@@ -155,9 +155,9 @@ class Objective:
             shares = [each(lambda x: x * rows_in(batch), x) for x in self.weights]
             given = given or [Replacement()] * len(shares)
             given = [x._replace(weight=share) for x, share in zip(given, shares, strict=True)]
-        call = Traced.with_means
+        call: Any = Traced.with_means
         if not self.structure.has_reverse_mode:
-            call = functools.partial(by_forward_mode, call)  # type: ignore[assignment]
+            call = functools.partial(by_forward_mode, call)
         return call(self.function, given, params, state, self.layout.by_rows(batch), key)
 
     def average(self, fn: Callable[[State, Tree, Any], tuple[Tree, State]], key: Any = None) -> Any:
@@ -188,7 +188,7 @@ class Objective:
         return self.average(on, key)[0]
 
     def weighed(self, params: Tree, key: Any = None) -> "Objective":
-        """With the ``weights`` of its data, so that each batch's loss estimates that on all rows."""
+        """With its data's ``weights``, so that each batch's loss estimates that on all rows."""
         pairs = zip(self.to_pool, self.structure.needs, strict=True)
         wanted = [ok and need < Need.VALUE for ok, need in pairs]
         if self.weights is not None or self.batches.is_single or not any(wanted):
@@ -214,7 +214,9 @@ class Objective:
         if sums is None:
             sums = () if self.batches.is_single else self.pooled(params, key)
         given = means.replacing(sums) or None
-        return self.average(lambda *call: self.on(params, *call, given)[0], key)
+        return self.average(
+            lambda state, rows, key: self.on(params, state, rows, key, given)[0], key
+        )
 
     def value_and_gradient(self, params: Tree, key: Any = None) -> tuple[tuple[Any, Tree], State]:
         """Of ``mean``. Where no mean needs its value first, each batch is computed only once."""
@@ -314,10 +316,7 @@ class Objective:
 
 
 def placed(tree: Tree, layout: Layout) -> Tree:
-    """On the device or the mesh, and apart from NumPy arrays, which their owner may change."""
-    if layout.mesh is not None:
-        return layout.put(tree)
-    return jax.tree.map(lambda x: jnp.array(x) if isinstance(x, np.ndarray) else x, tree)
+    return jax.tree.map(inputs.on_device, tree) if layout.mesh is None else layout.put(tree)
 
 
 def _wide_shape(x: Any) -> jax.ShapeDtypeStruct:

@@ -19,13 +19,13 @@ def _is_leaf(node: Any) -> bool:
 
 
 def as_parameters(params: Tree) -> Tree:
-    """Turn Python numbers, lists of them, other libraries' arrays and integer starts into floats."""
+    """Turn Python numbers, lists, other libraries' arrays and integer starts into floats."""
     if isinstance(params, Stateful):
         state = jax.tree.map(jnp.asarray, inputs.with_arrays(params.state, "the state"))
         return Stateful(as_parameters(params.params), state)
 
     def convert(path: Path, node: Any) -> Any:
-        if isinstance(node, jax.Array) or type(node) is np.ndarray:
+        if isinstance(node, jax.Array | np.generic) or type(node) is np.ndarray:
             return node
         if inputs.is_number_list(node) or type(node) in (int, float, complex):
             return np.asarray(node) * 1.0
@@ -49,13 +49,14 @@ def split(params: Tree, only: Selection = None) -> tuple[Tree, Tree]:
     return moving, trees.without(params, moving)
 
 
-def plain_integers(params: Tree) -> list[str]:
-    """The paths of arrays that may be starts written without a point: not of a model, nor narrow."""
+def plain_integers(params: Tree, scalars: bool) -> list[str]:
+    """The paths of what may be a start written without a point: not in a model, and not narrow."""
     leaves = jax.tree.leaves_with_path(models.trainable(params), callable)
     return [
         trees.name_of(path)
         for path, x in leaves
         if trees.is_array(x) and x.dtype in (np.int32, np.int64)
+        if scalars or not isinstance(x, np.generic)
     ]
 
 

@@ -31,7 +31,7 @@ def _on_device(tree: Tree) -> Tree:
             return x
         if trees.is_integer(x):
             inputs.check_32_bits(x, f"the parameter '{trees.name_of(path)}'")
-        return jnp.array(x)
+        return inputs.on_device(x)
 
     return jax.tree.map_with_path(placed, tree)
 
@@ -44,8 +44,13 @@ def parameters(
         models.check_trainable(params)
     params = models.untied(params)
     moving, given = split(params, only)
-    if only is None and (starts := _integer_starts(source, moving, given, example)):
-        if any(map(trees.is_float, jax.tree.leaves(params))):
+    if only is None and any(
+        trees.is_array(x) and trees.is_integer(x) for x in jax.tree.leaves(given)
+    ):
+        has_floats = any(map(trees.is_float, jax.tree.leaves(params)))
+        names = plain_integers(trees.merge(moving, given), scalars=not has_floats)
+        starts = [name for name in names if _has_slope(name, source, moving, given, example())]
+        if starts and has_floats:
             raise TypeError(
                 f"the parameter '{starts[0]}' holds integers, but the function computes with it; "
                 "make it float to vary it, or hold it fixed by naming the others in only="
@@ -61,27 +66,19 @@ def parameters(
     )
 
 
-def _integer_starts(
-    source: Source, moving: Tree, fixed: Tree, example: Callable[[], Tree]
-) -> list[str]:
-    """The integer arrays in which the function would have a slope, unlike indices and counts."""
-    if not any(trees.is_array(x) and trees.is_integer(x) for x in jax.tree.leaves(fixed)):
-        return []
-    fixed, starts = _on_device(fixed), []
+def _has_slope(name: str, source: Source, moving: Tree, given: Tree, batch: Tree) -> bool:
+    """Whether the function would have one in an integer array, as it has not in an index."""
 
-    def slope(name: str, tangent: jax.Array, batch: Tree) -> list[Tree]:
+    def slope(tangent: jax.Array, batch: Tree) -> list[Tree]:
         def output(shift: jax.Array) -> Tree:
-            shifted = jax.tree.map_with_path(
-                lambda path, x: x + shift if trees.name_of(path) == name else x, fixed
+            fixed = jax.tree.map_with_path(
+                lambda path, x: x + shift if trees.name_of(path) == name else x, _on_device(given)
             )
-            changed = dataclasses.replace(source, fixed=shifted, mode=Mode.ANALYSIS)
+            changed = dataclasses.replace(source, fixed=fixed, mode=Mode.ANALYSIS)
             return trees.float_arrays(changed(moving, {}, batch, None)[0])
 
         return [jax.jvp(output, (jnp.zeros(()),), (tangent,))[1]]
 
-    for name in plain_integers(trees.merge(moving, fixed)):
-        batch = example()
-        with contextlib.suppress(Exception):  # whatever the user's code says to a float
-            if 0 in dependence(lambda *x, name=name: slope(name, *x), jnp.zeros(()), batch)[0]:
-                starts.append(name)
-    return starts
+    with contextlib.suppress(Exception):  # whatever the user's code says to a float
+        return 0 in dependence(slope, jnp.zeros(()), batch)[0]
+    return False

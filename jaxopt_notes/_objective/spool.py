@@ -80,6 +80,7 @@ class Spool(Batched):
     def take(self, index: Any, example: Tree, order: jax.Array | None = None) -> Tree:
         leaves, structure = jax.tree.flatten(example)
         fetch = functools.partial(_fetch, leaves)
-        return structure.unflatten(
-            jax.pure_callback(fetch, leaves, self.number, index, vmap_method="sequential")
+        return jax.tree.unflatten(
+            structure,
+            jax.pure_callback(fetch, leaves, self.number, index, vmap_method="sequential"),
         )

@@ -57,7 +57,7 @@ def _detached(x: Any) -> Any:
 
 
 def check_columns(data: Tree, name: str, known: dict[str, Any]) -> None:
-    """Refuse a table with the columns of a ``known`` one in another order, and else note its own."""
+    """Refuse a table with the columns of a ``known`` one in another order, or note its own."""
     for words, axis in inputs.label_axes(data, name):
         if words.startswith("the columns"):
             inputs.check_labels(

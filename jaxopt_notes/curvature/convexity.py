@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.select import Selection
@@ -80,8 +80,9 @@ def check_convexity(
         if trees.is_float(low):
             checks.non_negative(f"upper − lower at leaf '{trees.name_of(path)}'", (high - low).real)
 
-    lower, upper = as_parameters(lower), as_parameters(upper)
-    jax.tree.map_with_path(check, lower, upper)
+    inputs.check_labels(inputs.label_axes(lower, "lower") + inputs.label_axes(upper, "upper"))
+    upper = as_parameters(upper)
+    jax.tree.map_with_path(check, as_parameters(lower), upper)
     objective = Objective.of(f, lower, data, batch_size, args=args, only=only, mesh=mesh)
     count, key = checks.count("samples", samples), checks.as_key("seed", seed)
     refuted, witness, *rest = _sample(

@@ -83,8 +83,8 @@ def minimize(
         penalty: One of ``jn.regularizers``, added to f through its prox so that zeros are exact.
         projection: A function from parameters to the nearest allowed ones, such as one of
             ``optax.projections``.
-        data, batch_size, mesh: As for ``hessian``. The function is then ``f(params, batch, *args)``,
-            and its mean over all rows is minimized. Constraints take no batch.
+        data, batch_size, mesh: As for ``hessian``. What is minimized is then the mean of
+            ``f(params, batch, *args)`` over all rows. Constraints take no batch.
         only: Path patterns for the leaves to vary. The others stay as they are.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
             default is the root of the precision.

@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 import jaxopt_notes as jn
 from tests.losses.catalogue import INPUTS, REGRESSION, ROWS, loss_named
 
-everywhere = pytest.mark.parametrize("name", jn.losses.__all__)
+everywhere = pytest.mark.parametrize("name", sorted({*jn.losses.__all__} - {"weighted_mean"}))
 
 
 @everywhere

@@ -100,3 +100,41 @@ def test_each_batch_gets_a_fresh_key_and_the_state_of_the_one_before():
 def test_a_stateful_loss_must_return_its_state():
     with pytest.raises(TypeError, match=r"must return \(value, new state\)"):
         jn.fit(lambda model: model.params**2, jn.Stateful(1.0, 0), jn.sgd(0.1))
+
+
+def test_a_model_left_in_evaluation_trains_with_its_statistics_but_a_chosen_layer_stays(nnx):
+    model = nnx.Sequential(*(nnx.BatchNorm(64, momentum=0.5, rngs=nnx.Rngs(0)) for _ in "ab"))
+
+    def moved():
+        run = jn.fit(lambda model, rows: model(rows).mean(), model, jn.sgd(0.1), IMAGES[:64], 1)
+        return [bool((layer.var[...] != 1).any()) for layer in run.params.layers]
+
+    model.layers[0].eval()
+    assert moved() == [False, True]
+    model.eval()
+    assert moved() == [True, True]
+
+
+def test_linen_statistics_and_a_train_state_are_not_weights(nnx):
+    from flax import linen
+    from flax.training.train_state import TrainState
+
+    layer, rows = linen.BatchNorm(use_running_average=True), IMAGES[:8, 20:23]
+    variables = layer.init(jax.random.key(0), rows)
+    state = TrainState.create(apply_fn=layer.apply, params=variables["params"], tx=jn.adam(0.1))
+
+    def loss(variables, rows):
+        return (layer.apply(variables, rows) ** 2).mean()
+
+    def state_loss(state, rows):
+        return loss({**variables, "params": state.params}, rows)
+
+    assert jn.hessian(loss, variables, rows).shape == jn.hessian(state_loss, state, rows).shape
+    assert jn.hessian(loss, variables, rows).shape == (6, 6)
+    with pytest.raises(ValueError, match="'batch_stats', which are not weights"):
+        jn.fit(loss, variables, jn.sgd(0.1), rows)
+    with pytest.raises(TypeError, match=r"pass state\.params"):
+        jn.fit(state_loss, state, jn.sgd(0.1), rows)
+    run = jn.fit(loss, variables, jn.sgd(0.1), rows, only="params")
+    assert (run.params["batch_stats"]["var"] == 1).all()
+    assert run.train_loss < run.initial_loss

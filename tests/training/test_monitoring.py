@@ -121,7 +121,7 @@ def test_a_stream_that_runs_dry_is_an_error():
 
 def test_pandas_objects_are_arrays():
     table = pandas.DataFrame(TRAIN[0], index=np.arange(50)[::-1]).astype({0: "Float64"})
-    run = jn.fit(loss, START, jn.adam(0.1), (table, pandas.Series(TRAIN[1])), 2)
+    run = jn.fit(loss, START, jn.adam(0.1), (table, pandas.Series(TRAIN[1], table.index)), 2)
     chex.assert_trees_all_equal(run, jn.fit(loss, START, jn.adam(0.1), TRAIN, 2))
 
 

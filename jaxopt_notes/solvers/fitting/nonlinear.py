@@ -50,7 +50,7 @@ def least_squares(
 
     The standard errors are the roots of the diagonal of s²·(JᵀJ)⁻¹, with s² the sum of squares
     over the degrees of freedom. They are infinite for a parameter that the data leave open. The
-    Jacobian J is dense. With ``data``, the residuals of all batches count. See ``minimize`` for the rest.
+    Jacobian J is dense. With ``data``, the residuals of all batches count. See ``minimize``.
 
     >>> t = jnp.arange(5.0)
     >>> print(jn.least_squares(lambda k: jnp.exp(-k * t) - 0.5**t, 1.0).params.round(4))
