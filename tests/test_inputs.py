@@ -187,6 +187,10 @@ REFUSED = {
     "frequencies": ({"data": 5.3e9 + np.linspace(-2e4, 2e4, 200)}, "subtract that offset"),
     "times in args": ({"args": (TIMES,)}, r"args\[0\] varies by"),
     "captured times": (_reading(TIMES), "that the function reads varies"),
+    "times in a jitted function": (
+        {"f": jax.jit(_reading(TIMES.copy())["f"])},
+        "that the function reads varies",
+    ),
     "large integers": ({"data": np.full(7, 5 * 10**9)}, "beyond 32 bits"),
     "large integers in args": ({"args": np.array([5 * 10**9])}, "beyond 32 bits"),
     "captured large integers": (_reading(np.array([5 * 10**9])), "beyond 32 bits"),

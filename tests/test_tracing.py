@@ -90,6 +90,9 @@ def _line(w):
 # Each takes the function that reads a number c, and gives a result that equals c.
 READERS = {
     "schedule": lambda c: -jn.fit(_line, 0.0, jn.sgd(lambda _: c()), epochs=1).params,
+    "wrapped schedule": lambda c: (
+        -jn.fit(_line, 0.0, jn.schedule_free_sgd(lambda _: c()), epochs=1).params
+    ),
     "optax": lambda c: -jn.fit(_line, 0.0, optax.sgd(c()), epochs=1).params,
     "pointwise": lambda c: jn.fit(_line, 0.0, jn.pointwise(lambda g: c() * g), epochs=1).params,
     "eager schedule": lambda c: -(o := jn.sgd(lambda _: c())).update(1.0, o.init(0.0))[0],

@@ -103,6 +103,10 @@ def on_device(x: Any) -> Any:
     return jax.device_put(np.array(x, jax.dtypes.canonicalize_dtype(x.dtype)))
 
 
+def captured_name(x: Any) -> str:
+    return f"an array of shape {x.shape} that the function reads"
+
+
 def check_32_bits(x: Any, name: str) -> None:
     """Refuse an array that JAX is about to spoil by converting it."""
     if not isinstance(x, np.ndarray) or not x.size:

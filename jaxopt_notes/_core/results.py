@@ -7,6 +7,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxopt_notes._core.compilation import lenient
 from jaxopt_notes._core.trees import is_traced
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ def result(cls: type[T]) -> type[T]:
         single = getattr(getattr(self, first), "ndim", None) == 0
         return self._describe() if single and not is_traced(self) else show_fields(self)
 
-    cls.__repr__ = show  # type: ignore[method-assign]
+    cls.__repr__ = lenient(show)  # type: ignore[method-assign]
     return jax.tree_util.register_dataclass(cls)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_notes._core import inputs
+
 _originals: dict[int, Any] = {}  # for the id of each living copy, a weak reference or None
 
 
@@ -22,6 +24,7 @@ def refresh(references: Iterable[weakref.ref[np.ndarray]]) -> bool:
     changed = False
     for copy in living:
         if (original := _originals[id(copy)]()) is not None:
+            inputs.check_32_bits(original, inputs.captured_name(original))
             now = original.astype(copy.dtype)
             if now.tobytes() != copy.tobytes():
                 copy.setflags(write=True)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import linear_util
 
@@ -231,7 +230,7 @@ def _check_rounding(fn: Callable[..., Tree], args: Arguments, captured: Captured
     with jax.enable_x64(), contextlib.suppress(*UNSUPPORTED):  # it may not run in 64 bits
         originals = _read(fn, [args])[0].arrays
     for x in originals:
-        inputs.check_32_bits(x, f"an array of shape {jnp.shape(x)} that the function reads")
+        inputs.check_32_bits(x, inputs.captured_name(x))
 
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.compilation import compiled, lenient
 from jaxopt_notes._core.replay import Mean, Replacement
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.trees import Tree
@@ -45,6 +45,7 @@ class Score:
         return cls(losses.mean(), losses.var(), np.int32(len(losses)))
 
     @property
+    @lenient
     def standard_error(self) -> Any:
         """Of ``value``, for independent rows. It is NaN for a single row."""
         with np.errstate(invalid="ignore"):

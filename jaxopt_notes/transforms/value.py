@@ -164,7 +164,7 @@ def _is_code(node: Any) -> bool:
 def _is_ours(x: Any) -> bool:
     """Whether a setting is plain data, or code that reads nothing which a user can change."""
     if isinstance(x, functools.partial):
-        return all(map(_is_ours, jax.tree.leaves((x.func, x.args, x.keywords))))
+        return all(map(_is_ours, jax.tree.leaves((x.func, x.args, x.keywords), callable)))
     if not callable(x):
         return not hasattr(x, "init") and not hasattr(x, "prox")
     home = str(getattr(x, "__module__", "")).partition(".")[0]
@@ -194,7 +194,7 @@ def with_traced_schedules(link: Transformation) -> tuple[Transformation, bool]:
         return node
 
     for name, x in bound.arguments.items():
-        if isinstance(signature.converters.get(name), Schedulable) and callable(x):
+        if isinstance(signature.converters.get(name), Schedulable) and not _is_ours(x):
             bound.arguments[name] = jax.tree_util.Partial(_at_step, trace(x, (np.int32(0),)))
     settings = bound.args, tuple(bound.kwargs.items())
     numbers, skeleton = separate(jax.tree.map(traced, settings, is_leaf=_is_code))
