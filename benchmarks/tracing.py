@@ -34,16 +34,17 @@ def by_scipy(f, x0):
 def closures():
     """SciPy runs at its default tolerance, which is looser than ours."""
     table("A new logistic regression at each call", "Data", "Function", "Ours", "SciPy", "speed-up")
-    for (rows, columns), jitted in itertools.product([(200, 5), (1000, 20), (20_000, 100)], (0, 1)):
+    for (rows, columns), nested in itertools.product([(200, 5), (1000, 20), (20_000, 100)], (0, 1)):
         rng, x0 = np.random.default_rng(0), np.zeros(columns, "float32")
         problems = [logistic(rng, rows, columns) for _ in range(8)]
         found = jn.minimize(problems[0], x0)
         assert found.success
         assert found.value <= problems[0](by_scipy(problems[0], x0)) + 1e-6
 
-        def fresh(supply=itertools.cycle(problems), jitted=jitted):  # noqa: B008
+        def fresh(supply=itertools.cycle(problems), nested=nested):  # noqa: B008
             f = next(supply)
-            return jax.jit(lambda w: f(w)) if jitted else lambda w: f(w)
+            inner = jax.jit(lambda w: f(w)) if nested else f
+            return lambda w: inner(w)
 
         def ours(x0=x0, fresh=fresh):
             return jn.minimize(fresh(), x0).params
@@ -53,7 +54,7 @@ def closures():
             ours()
         assert not compiled
         times = race(ours, lambda x0=x0, fresh=fresh: by_scipy(fresh(), x0))
-        row(f"{rows:,} × {columns}", "jitted" if jitted else "plain", *versus(*times))
+        row(f"{rows:,} × {columns}", "calls a jitted one" if nested else "plain", *versus(*times))
 
 
 def structures(count=500):

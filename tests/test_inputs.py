@@ -84,7 +84,7 @@ def values_in_nested_programs_and_rules(check):
         return jax.lax.scan(body, squares(w, y), w)[0] + ruled(w[0]) + numbers["jit"] * w[0] ** 2
 
     for numbers["jit"], numbers["loop"], numbers["rule"] in (0.0, 0.0, 1.0), (1.0, 2.0, 4.0):
-        check(f, ridged(sum(numbers.values())))
+        check(lambda w, y: f(w, y), ridged(sum(numbers.values())))
 
 
 def weighted(w, batch):

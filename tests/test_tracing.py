@@ -49,7 +49,7 @@ def test_a_float64_array_changed_in_place_is_seen_through_a_cached_jit():
     f(X)  # JAX now holds a rounded copy of the table
     for _ in range(2):
         table *= 2
-        np.testing.assert_allclose(jn.hessian(f, X) @ X, table * X)
+        np.testing.assert_allclose(jn.hessian(lambda x: f(x), X) @ X, table * X)
 
 
 @pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
@@ -81,6 +81,22 @@ def test_a_number_that_is_not_varied_does_not_spoil_a_solutions_derivative():
         return jn.minimize(lambda x: (x - a) ** 2 + (x * 0.0) ** 4.0, 0.0).params
 
     assert jax.grad(solution)(2.0) == pytest.approx(1)
+
+
+def test_a_callback_made_inside_the_function_compiles_once_and_reaches_its_own_log():
+    def logging_to(log):
+        def loss(w):
+            jax.debug.callback(lambda x: log.append(float(x)), w)
+            return w * jax.pure_callback(lambda: np.float32(len(log) >= 0), jnp.float32(0))
+
+        return loss
+
+    first, second = [], []
+    jn.fit(logging_to(first), 1.0, jn.sgd(1.0), epochs=1)
+    with compilations() as compiled:
+        jn.fit(logging_to(first), 2.0, jn.sgd(1.0), epochs=1)
+    jn.fit(logging_to(second), 3.0, jn.sgd(1.0), epochs=1)
+    assert (first, second, compiled) == ([1, 2], [3], [])
 
 
 def _line(w):

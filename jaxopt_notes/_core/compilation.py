@@ -16,10 +16,10 @@ from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A program's memory, and on a CPU its memory maps, grow with its equations: a solver has some 2,000
-# and holds 600 of the 65,530 maps that Linux allows a process. Beyond this budget the programs
+# A program's memory, and on a CPU its memory maps, grow with its equations: a solver has some 1,000
+# and holds 300 of the 65,530 maps that Linux allows a process. Beyond this budget the programs
 # that were used longest ago are dropped, but never the few that one call may alternate between.
-_EQUATIONS_KEPT, _EQUATIONS_OF_ANY_PROGRAM, _FEWEST_KEPT = 60_000, 200, 8
+_EQUATIONS_KEPT, _EQUATIONS_OF_ANY_PROGRAM, _FEWEST_KEPT = 40_000, 200, 8
 
 _USUAL_MODES: list[tuple[Any, Any]] = [
     (jax.debug_nans, False),

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -130,12 +131,38 @@ def _trace(fn: Callable[..., Tree], examples: Sequence[Arguments]) -> tuple[Trac
                     _derivatives(program, captured, args, findings)
                     for (program, _), args in zip(parts, by_signature.values(), strict=True)
                 ]
-    opaque = tuple(x if is_hashable(x) else id(x) for x in findings.opaque)
+    opaque = tuple(map(_identity, findings.opaque))
     forms = [
         _interned(Form(*part, derived, opaque, Aside(findings.opaque), findings.loops))
         for part, derived in zip(parts, derivatives, strict=True)
     ]
     return Traced(captured, tuple(zip(by_signature, forms, strict=True))), findings
+
+
+def _identity(x: Any, depth: int = 4) -> Hashable:
+    """Each trace makes a callback anew. It is the same one if its code and its contents are."""
+    parts: Any = None
+    if isinstance(x, types.FunctionType):
+        cells = [*map(_contents, x.__closure__ or ())]
+        if str(x.__module__).startswith("jax."):  # whose dicts are not a user's log
+            cells = [(*cell.items(),) if isinstance(cell, dict) else cell for cell in cells]
+        parts = x.__code__, x.__globals__, x.__defaults__, x.__kwdefaults__, *cells
+    elif isinstance(x, functools.partial):
+        parts = x.func, x.args, *x.keywords.items()
+    elif dataclasses.is_dataclass(x) and type(x).__module__.startswith("jax."):
+        parts = [getattr(x, field.name) for field in dataclasses.fields(x)]
+    elif type(x) is tuple:
+        parts, depth = x, depth + 1
+    if parts is not None and depth:
+        return type(x), *(_identity(part, depth - 1) for part in parts)
+    return (type(x), x) if is_hashable(x) else id(x)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return cell
 
 
 def _jaxpr(fn: Callable[..., Tree], args: Arguments) -> tuple[Any, Skeleton]:

@@ -24,6 +24,7 @@ It also receives a random ``key``, and a flag such as ``training``, if it names 
 Output = Callable[[Any], Tree]
 """Checks what a function returned, and gives it the form that the caller needs."""
 
+_JITTED: Any = type(jax.jit(abs))
 _FLAGS = {
     **dict.fromkeys(["training", "train", "is_training"], True),
     **dict.fromkeys(["deterministic", "inference"], False),
@@ -83,6 +84,8 @@ def call(fn: Loss, model: Tree, *args: Any, key: Any = None, training: bool = Fa
     }
     if "key" in named and (key is not None or named["key"] is None):
         extra["key"] = jax.random.key(0) if key is None else key
+    while isinstance(fn, _JITTED):  # its cache would hide a changed global, and is slow to pass by
+        fn = fn.__wrapped__
     return fn(model, *args, **extra)
 
 

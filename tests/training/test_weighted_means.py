@@ -60,6 +60,14 @@ def test_value_gradient_and_hessian_are_those_of_one_call(name):
     np.testing.assert_allclose(jn.hessian(loss, W, DATA, 4).dense(), hessian, **close)
 
 
+def test_the_gauss_newton_matrix_of_a_linear_model_is_its_hessian():
+    def outer(logits, batch):
+        return jn.losses.cross_entropy(logits, batch[1], ignore_label=-1)
+
+    found = jn.gauss_newton(lambda w, batch: batch[0] @ w, W, DATA, 4, loss=outer).dense()
+    np.testing.assert_allclose(found, jax.hessian(tokens)(W, *DATA).reshape(9, 9), atol=1e-6)
+
+
 def test_on_a_mesh_and_in_folds():
     loss, mesh = LOSSES["padded"], jax.make_mesh((4,), ("data",))
     run = jn.fit(loss, W, jn.sgd(0.0), DATA, 1, 4, validation=DATA, mesh=mesh)
