@@ -155,7 +155,7 @@ def _identity(x: Any, depth: int = 4) -> Hashable:
         parts, depth = x, depth + 1
     if parts is not None and depth:
         return type(x), *(_identity(part, depth - 1) for part in parts)
-    return (type(x), x) if is_hashable(x) else id(x)
+    return (id(type(x)), x) if is_hashable(x) else id(x)
 
 
 def _contents(cell: types.CellType) -> Any:
