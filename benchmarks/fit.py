@@ -1,6 +1,13 @@
-"""``fit`` against a Python loop over a jitted, donated optax step, on the digits."""
+"""``fit`` against a Python loop over a jitted, donated optax step. Arguments name the parts to run.
+
+Both sides use Adam, see the same batches' shapes, and leave the caller's parameters usable.
+"""
 
 import functools
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,52 +15,124 @@ import numpy as np
 import optax
 
 import jaxopt_notes as jn
+from benchmarks import bert
 from benchmarks.problems import classifier_loss, digits, mlp, mlp_logits
-from benchmarks.timing import cold_race, race, row, table, versus
+from benchmarks.timing import cold_race, megabytes, race, row, seconds, table, versus
 
-loss = classifier_loss(mlp_logits)
+mlp_loss = classifier_loss(mlp_logits)
 adam = optax.adam(1e-3)
+PEER = "optax loop", "speed-up"
 
 
-@jax.jit(donate_argnums=(0, 1))
-def optax_step(params, state, batch):
-    value, grads = jax.value_and_grad(loss)(params, batch)
+@jax.jit(static_argnums=0, donate_argnums=(1, 2))
+def optax_step(loss, params, state, fixed, batch):
+    value, grads = jax.value_and_grad(lambda x: loss(x | fixed if fixed else x, batch))(params)
     updates, state = adam.update(grads, state, params)
     return optax.apply_updates(params, updates), state, value
 
 
-def optax_loop(params, data, epochs, batch_size):
+def batches_of(data, size, epoch):
     """Shuffling and slicing in NumPy is the fastest way to feed such a loop on a CPU."""
-    rng = np.random.default_rng(0)
-    params, state = jax.tree.map(jnp.copy, params), adam.init(params)
-    for _ in range(epochs):
-        order = rng.permutation(len(data[0]))
-        x, y = (array[order] for array in data)
-        for start in range(0, len(x), batch_size):
-            batch = x[start : start + batch_size], y[start : start + batch_size]
-            params, state, _ = optax_step(params, state, batch)
+    order = np.random.default_rng(epoch).permutation(len(data[0]))
+    x, y = (array[order] for array in data)
+    return ((x[i : i + size], y[i : i + size]) for i in range(0, len(x), size))
+
+
+def optax_loop(loss, params, data, epochs, batch_size, only=None):
+    fixed = only and {name: x for name, x in params.items() if name not in only}
+    params = jax.tree.map(jnp.copy, {name: params[name] for name in only} if only else params)
+    state = adam.init(params)
+    for epoch in range(epochs):
+        for batch in batches_of(data, batch_size, epoch):
+            params, state, _ = optax_step(loss, params, state, fixed, batch)
     return params
 
 
-def fit(params, data, epochs, batch_size):
-    return jn.fit(loss, params, jn.adam(1e-3), data, epochs, batch_size, progress=False)
+def fit(loss, params, data, epochs, batch_size, only=None):
+    return jn.fit(loss, params, jn.adam(1e-3), data, epochs, batch_size, only=only).params
 
 
-def main():
-    columns = ("optax loop", "speed-up")
-    table("fit", "MLP", "Batch", "Epochs", "Warm", *columns, "Cold", *columns)
+def fit_on_a_stream(loss, params, data, epochs, batch_size):
+    return fit(loss, params, lambda epoch: batches_of(data, batch_size, epoch), epochs, None)
+
+
+def networks():
+    table("On the digits", "MLP", "Batch", "Epochs", "Warm", *PEER, "Stream", "Cold", *PEER)
     for sizes, batch_size, epochs in [
         ((64, 32, 10), 32, 35),
         ((64, 32, 10), 1, 3),
         ((64, 32, 10), 1797, 200),
         ((64, 128, 128, 10), 32, 35),
+        ((64, 512, 512, 10), 32, 6),
         ((64, 2048, 2048, 10), 128, 3),
     ]:
-        job = mlp(*sizes), digits(), epochs, batch_size
-        runs = [functools.partial(run, *job) for run in (fit, optax_loop)]
-        times = *versus(*race(*runs, rounds=11)), *versus(*cold_race(*runs))
+        job = mlp_loss, mlp(*sizes), digits(), epochs, batch_size
+        runs = [functools.partial(run, *job) for run in (fit, optax_loop, fit_on_a_stream)]
+        ours, loop, streamed = race(*runs)
+        times = *versus(ours, loop), versus(streamed, loop)[2], *versus(*cold_race(*runs[:2]))
         row("-".join(map(str, sizes)), batch_size, epochs, *times)
 
 
+def residual_logits(layers, x):
+    x = x[:, 20:36]
+    for layer in layers:
+        x = x + jnp.tanh(x @ layer["w"] + layer["b"]) / len(layers)
+    return x
+
+
+def leaves(counts=(4, 20, 200, 2000)):
+    table("A residual network of width 16, for 560 steps", "Leaves", "Cold", *PEER, "Warm", *PEER)
+    data, loss = tuple(x[:1792] for x in digits()), classifier_loss(residual_logits)
+    for count in counts:
+        job = loss, mlp(*[16] * (count // 2 + 1)), data, 10, 32
+        runs = [functools.partial(run, *job) for run in (fit, optax_loop)]
+        if count < 1000:
+            cold = cold_race(*runs)
+        else:  # once, which also warms it up
+            cold = [seconds(run) for run in runs]
+        row(f"{count:,}", *versus(*cold), *versus(*race(*runs, rounds=3, warm_up=1)))
+
+
+def _memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
+
+
+def fine_tuning(train, dtype, only):
+    """In a process of its own: the cold time, the warm time, and the peak memory with the model."""
+    data, before = bert.sentences(96), _memory("VmRSS")
+    params = bert.with_adapter(bert.load(dtype)) if only else bert.load(dtype)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
+    run = functools.partial(train, bert.loss, params, data, 1, 8, only)
+    cold, peak = seconds(run), _memory("VmHWM") - before
+    return cold, min(seconds(run) for _ in range(3)), peak
+
+
+def pretrained():
+    table(
+        "MiniLM, 12 steps of 8 × 32 tokens",
+        "Trained",
+        "Cold",
+        *PEER,
+        "Warm",
+        *PEER,
+        "Memory",
+        PEER[0],
+    )
+    for name, *options in [
+        ("all 90 MB", "float32", None),
+        ("LoRA", "float32", ["lora", "head"]),
+        ("LoRA, on bfloat16", "bfloat16", ["lora", "head"]),
+    ]:
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+        ) as pool:
+            ours, loop = (pool.submit(fine_tuning, x, *options).result() for x in (fit, optax_loop))
+        times = *versus(ours[0], loop[0]), *versus(ours[1], loop[1])
+        row(name, *times, megabytes(ours[2]), megabytes(loop[2]))
+
+
 if __name__ == "__main__":
-    main()
+    for part in networks, leaves, pretrained:
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()

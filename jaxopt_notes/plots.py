@@ -199,24 +199,26 @@ def _scale_losses(ax: Axes) -> None:
     ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
 
 
-def _curve(ax: Axes, values: Any, **style: Any) -> Any:
+def _curve(ax: Axes, values: Any, steps: Any = None) -> Any:
+    """By epoch, or by the steps of a history."""
     ax.locator_params(axis="x", integer=True)
-    marker = "." if len(values) <= 30 else None
-    return ax.plot(np.arange(1, len(values) + 1), values, marker=marker, **style)[0]
+    x = np.arange(1, len(values) + 1) if steps is None else np.maximum.accumulate(steps)
+    return ax.plot(x[: len(values)], values, marker="." if len(values) <= 30 else None)[0]
 
 
 def learning_curves(run: Run, *, ax: Axes | None = None) -> Any:
-    """The training and validation loss by epoch, with a mark if an earlier epoch was the best.
+    """The training and validation loss over time, with a mark if an earlier entry was the best.
 
     >>> figure = jn.plots.learning_curves(jn.fit(jnp.square, 1.0, jn.sgd(0.25), epochs=3))
     """
-    ax = _axes(ax, xlabel="epoch", ylabel="loss")
+    steps = None if run.is_by_epoch else run.history.step
+    ax = _axes(ax, xlabel="epoch" if steps is None else "step", ylabel="loss")
     curves = {"training": run.history.train_loss, "validation": run.history.validation_loss}
-    entries = [(_curve(ax, values), name) for name, values in curves.items() if values is not None]
+    entries = [(_curve(ax, y, steps), name) for name, y in curves.items() if y is not None]
     _scale_losses(ax)
-    if run.params_epoch != run.epochs - 1:
-        best = ax.scatter(run.params_epoch + 1, run.validation_loss, c="black", zorder=3)
-        entries.append((best, "best epoch"))
+    if run.params_epoch != run.entries - 1:
+        point = entries[-1][0].get_xydata()[run.params_epoch]
+        entries.append((ax.scatter(*point, c="black", zorder=3), f"best {ax.get_xlabel()}"))
     _legend(ax, entries)
     return ax.figure
 
@@ -224,7 +226,7 @@ def learning_curves(run: Run, *, ax: Axes | None = None) -> Any:
 def compare(
     runs: Mapping[str, Run] | Sweep, *, validation: bool = False, ax: Axes | None = None
 ) -> Any:
-    """The training or validation loss by epoch, for named runs or for each setting of a sweep.
+    """The training or validation loss over time, for named runs or for each setting of a sweep.
 
     With several seeds, the line is their median and the band their range.
 
@@ -239,14 +241,16 @@ def compare(
         groups = [(str(name), [run]) for name, run in runs.items()]
     if not groups or not all(isinstance(group[0], Run) for _, group in groups):
         raise TypeError("compare needs results of fit, in a dict or from a sweep")
-    ax = _axes(ax, xlabel="epoch", ylabel=f"{'validation' if validation else 'training'} loss")
+    by_epoch = all(run.is_by_epoch for _, group in groups for run in group)
+    kind = "validation" if validation else "training"
+    ax = _axes(ax, xlabel="epoch" if by_epoch else "step", ylabel=f"{kind} loss")
     entries = []
     for name, group in groups:
         curves = [x.history.validation_loss if validation else x.history.train_loss for x in group]
         if curves[0] is None:
             raise ValueError(f"the run '{name}' had no validation data")
         table = np.array([curve[: min(map(len, curves))] for curve in curves])
-        line = _curve(ax, np.median(table, 0))
+        line = _curve(ax, np.median(table, 0), None if by_epoch else group[0].history.step)
         if len(table) > 1:
             band = line.get_xdata(), table.min(0), table.max(0)
             ax.fill_between(*band, color=line.get_color(), alpha=0.2, linewidth=0)

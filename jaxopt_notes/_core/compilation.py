@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 from jax.extend.core import subjaxprs
 
+from jaxopt_notes._core import xla_cpu
 from jaxopt_notes._core.trees import Tree, is_array
-from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -98,31 +98,59 @@ def lenient(fn: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def compiled(fn: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R]:
-    """Like ``jax.jit``, with every leaf that is not a float or an array held static.
+def _program(fn: Callable[..., R], owner: Any, fixed: Tree, passed: tuple[Any, ...]) -> Any:
+    """``fn(fixed, *passed)`` as a jitted function of the numbers in ``fixed`` and of ``passed``."""
+    numbers, skeleton = separate(fixed)
+    leaves, structure = jax.tree.flatten(passed)
+    key = owner, skeleton, structure, tuple(getattr(x, "shape", ()) for x in numbers + leaves)
+    if (program := _programs.get(key)) is None:
 
-    With ``donate_first``, the first argument holds only arrays, and its buffers are donated.
-    """
+        def jitted(fn: Callable[..., R]) -> Any:
+            def run(numbers: list[Any], *passed: Any) -> R:
+                return fn(skeleton.fill(numbers), *passed)
 
-    def jitted(skeleton: Skeleton) -> Any:
-        def run(donated: tuple[Any, ...], numbers: list[Any]) -> R:
-            args, kwargs = skeleton.fill(numbers)
-            return fn(*donated, *args, **kwargs)
+            run.__name__ = owner.__name__
+            return jax.jit(run, donate_argnums=1 if passed else ())
 
-        run.__name__ = fn.__name__
-        return jax.jit(run, donate_argnums=0 if donate_first else ())
+        program = jitted(fn)
+        jaxpr = program.trace(numbers, *passed).jaxpr.jaxpr
+        if xla_cpu.convolves_slowly(jaxpr):
+            program = jitted(xla_cpu.with_fast_convolutions(fn))
+        _programs.add(key, program, _equations(jaxpr))
+    return functools.partial(program, numbers)
+
+
+def compiled(fn: Callable[P, R]) -> Callable[P, R]:
+    """Like ``jax.jit``, with every leaf that is not a float or an array held static."""
+
+    def run(arguments: tuple[Any, Any]) -> R:
+        return fn(*arguments[0], **arguments[1])
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        numbers, skeleton = separate((args[donate_first:], kwargs))
-        key = call, skeleton, tuple(getattr(x, "shape", ()) for x in numbers)
-        if (program := _programs.get(key)) is None:
-            program = jitted(skeleton)
-            traced = program.trace(args[:donate_first], numbers)
-            _programs.add(key, program, _equations(traced.jaxpr.jaxpr))
-        return program(args[:donate_first], numbers)
+        return _program(run, call, (args, kwargs), ())()
 
     return lenient(call)
+
+
+def in_place(fn: Callable[..., R], *fixed: Any) -> Callable[..., R]:
+    """``fn(*fixed, donated, *others)``, compiled for many calls that pass the same shapes.
+
+    Only the first call reads ``fixed``. The other arguments hold nothing but arrays.
+    """
+    program = None
+
+    @lenient
+    def call(*passed: Any) -> R:
+        nonlocal program
+        program = program or _program(functools.partial(_spread, fn), fn, fixed, passed)
+        return program(*passed)
+
+    return call
+
+
+def _spread(fn: Callable[..., R], fixed: tuple[Any, ...], *passed: Any) -> R:
+    return fn(*fixed, *passed)
 
 
 def precise(fn: Callable[P, R]) -> Callable[P, R]:
@@ -133,4 +161,4 @@ def precise(fn: Callable[P, R]) -> Callable[P, R]:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 
-    return compiled(with_fast_convolutions(run))
+    return compiled(run)

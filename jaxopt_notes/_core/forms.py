@@ -11,7 +11,7 @@ import hashlib
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -101,6 +101,14 @@ class Program:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def all_steps(self) -> Iterator[Step]:
+        """Those of nested programs too, whether they are entered or closed."""
+        for step in self.steps:
+            yield step
+            for nested in jax.tree.leaves((step.bodies, step.settings)):
+                if isinstance(nested, Program):
+                    yield from nested.all_steps()
 
 
 class Captured(NamedTuple):

@@ -36,6 +36,8 @@ class Status(enum.IntEnum):
     """No point was found that meets the constraints, and no nearby point comes closer."""
     INTERRUPTED = 7
     """Ctrl-C was pressed."""
+    DIVERGED = 9
+    """Training ended with a finite loss that is over a thousand times that of its start."""
 
 
 class HasStatus:

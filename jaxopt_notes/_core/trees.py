@@ -52,6 +52,36 @@ def name_of(path: Path) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/") or "(root)"
 
 
+def named(tree: Tree) -> dict[str, Any]:
+    """The leaves by their names, in order. Where paths read alike, the later ones are marked."""
+    found: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = name_of(path)
+        while name in found:
+            name += "'"
+        found[name] = leaf
+    return found
+
+
+def by_name(leaves: dict[str, Any], like: Tree, what: str) -> Tree:
+    """A tree with the structure, shapes and dtypes of ``like``, out of named leaves."""
+
+    def typed(x: Any, dtype: Any) -> Any:
+        return x if is_array(x) and x.dtype == dtype else cast(x, dtype)
+
+    wanted = named(like)
+    for name in sorted(wanted.keys() ^ leaves.keys()):
+        fault = "lacks" if name in wanted else "has an unexpected"
+        raise ValueError(f"{what} {fault} leaf '{name}'; it is of another optimizer or model")
+    for name, x in wanted.items():
+        if np.shape(leaves[name]) != x.shape:
+            shapes = f"has shape {np.shape(leaves[name])}, not {x.shape}"
+            raise ValueError(
+                f"leaf '{name}' of {what} {shapes}; it is of another optimizer or model"
+            )
+    return jax.tree.structure(like).unflatten(typed(leaves[k], x.dtype) for k, x in wanted.items())
+
+
 def each(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Map ``fn`` over matching leaves; where any of them is ``None``, so is the result."""
 

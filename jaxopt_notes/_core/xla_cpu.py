@@ -1,9 +1,4 @@
-"""Keeping convolutions fast inside compiled loops on a CPU.
-
-XLA has a fast CPU kernel only for channels-last convolutions, and it converts the others only
-outside loops. The backward pass of any convolution has another layout, so a training step in a
-loop runs 50 to 100 times slower. This does the conversion on the traced program instead.
-"""
+"""Every workaround for XLA's CPU backend. None of them changes a program for another backend."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +6,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
+
+from jaxopt_notes._core import trees
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,24 +17,50 @@ R = TypeVar("R")
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
 
+def is_in_use() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def has_free_loops() -> bool:
+    """Whether a loop may take its length from an array, so that one program serves all lengths.
+
+    A GPU would wait for the host at every turn of such a loop.
+    """
+    return is_in_use()
+
+
+def hidden_range(count: int, vector: jax.Array) -> list[Any]:
+    """0, 1, …, count − 1, where XLA cannot see that they are constants.
+
+    It compiles a kernel for each constant offset, at 10 ms apiece, but only one for each shape
+    if the offsets are variables. It sees through a barrier, though not through a branch.
+    """
+    numbers = [np.int32(i) for i in range(count)]
+    if count == 1 or not is_in_use() or not trees.is_traced(vector):
+        return numbers
+    return jax.lax.cond(vector[0] == 0, lambda: numbers, lambda: numbers)
+
+
+def convolves_slowly(program: Any) -> bool:
+    """XLA has a fast kernel only for channels-last convolutions, and converts none inside a loop.
+
+    The backward pass of any convolution has another layout, so a training step in a loop runs 50
+    to 100 times slower.
+    """
+    own = (equation.primitive is _CONVOLUTION for equation in program.eqns)
+    return is_in_use() and (any(own) or any(map(convolves_slowly, core.subjaxprs(program))))
+
+
 def with_fast_convolutions(fn: Callable[P, R]) -> Callable[P, R]:
     """``fn``, with every convolution that it traces made channels-last. For use under ``jit``."""
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.default_backend() != "cpu":
-            return fn(*args, **kwargs)
         program, shapes = jax.make_jaxpr(lambda: fn(*args, **kwargs), return_shape=True)()
-        if _convolves(program.jaxpr):
-            program = _converted(program)
-        return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(program)())
+        outputs = core.jaxpr_as_fun(_converted(program))()
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return run
-
-
-def _convolves(program: Any) -> bool:
-    own = (equation.primitive is _CONVOLUTION for equation in program.eqns)
-    return any(own) or any(map(_convolves, core.subjaxprs(program)))
 
 
 def _converted(node: Any) -> Any:

@@ -127,13 +127,15 @@ class Batched(abc.ABC):
     def _kind_at(self, index: Any) -> Any:
         """Which of the examples a batch is like."""
 
-    def apply(self, fn: Callable[[Tree], Any], index: Any, order: jax.Array | None = None) -> Any:
-        """``fn`` of one batch. Only ``fn`` is compiled again for another shape, not its caller."""
+    def apply(
+        self, fn: Callable[[Tree], Any], index: Any, order: Any = None, among: slice = slice(None)
+    ) -> Any:
+        """``fn`` of one batch, whose shape is ``among`` the examples: the first few, or one."""
 
         def on(example: Tree) -> Any:
             return fn(self.take(index, example, order))
 
-        branches = [functools.partial(on, example) for example in self.examples]
+        branches = [functools.partial(on, example) for example in self.examples[among]]
         return jax.lax.switch(self._kind_at(index), branches)
 
     def mean(self, fn: Callable[[Any, Tree], tuple[Any, Tree]], carry: Any) -> tuple[Any, Tree]:

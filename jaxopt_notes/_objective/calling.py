@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jaxopt_notes._objective.models import State, Stateful
 Loss = Callable[..., Any]
 """``loss(params, batch, *args)``, a mean over the batch; without data, ``loss(params, *args)``.
 
-It also receives a random ``key``, and a flag such as ``training``, if it names them.
+It also receives a random ``key``, and a flag such as ``training``, if it names them. It may
+return ``(value, {name: number})``.
 """
 
 Output = Callable[[Any], Tree]
@@ -38,7 +39,34 @@ class Mode(enum.Enum):
     ANALYSIS = enum.auto()  # likewise, in float32 or wider and with full precision in products
 
 
-def scalar(value: Any, name: str = "the function") -> jax.Array:
+class Measured(NamedTuple):
+    """A loss's value, and the numbers that it returned beside it."""
+
+    value: Any
+    metrics: dict[str, Any]
+
+
+def _apart(output: Any) -> Measured:
+    has_metrics = type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping)
+    return Measured(*output) if has_metrics else Measured(output, {})
+
+
+def measured(output: Any) -> Measured:
+    """A scalar, or ``(value, {name: number})``. Nothing is differentiated by the numbers."""
+
+    def number(name: Any, x: Any) -> jax.Array:
+        is_number = trees.is_array(x) or isinstance(x, int | float)
+        if not is_number or jnp.ndim(x) or trees.is_complex(x):
+            raise TypeError(f"the loss's metric '{name}' must be one real number, not {x!r}")
+        return jax.lax.stop_gradient(jnp.asarray(x, float))
+
+    metrics = {str(name): number(name, x) for name, x in _apart(output).metrics.items()}
+    return Measured(scalar(output, "the loss"), metrics)
+
+
+def scalar(output: Any, name: str = "the function") -> jax.Array:
+    """The value alone."""
+    value = _apart(output).value
     if not trees.is_float(value) or trees.is_complex(value) or jnp.ndim(value):
         found = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
         raise TypeError(f"{name} must return one real floating-point scalar, not {found}")

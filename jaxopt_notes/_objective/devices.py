@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -59,7 +61,7 @@ class Layout:
 
     def put(self, tree: Tree) -> Tree:
         """Move arrays to the mesh. Those that are split over it stay so; others are replicated."""
-        return self._map(lambda p, x: _moved(x, self._sharding(_spec(p, x, self.mesh))), tree)
+        return self._map(lambda p, x: moved(x, self._sharding(_spec(p, x, self.mesh))), tree)
 
     def by_rows(self, batch: Tree) -> Tree:
         """Under ``jit``: split a batch over the axis named data or batch, or else the first."""
@@ -81,10 +83,41 @@ class Layout:
 
         return self._map(constrain, tree)
 
+    def shares(self, fn: Callable[[Tree], jax.Array], tree: Tree) -> jax.Array:
+        """Under ``jit``: a sum over all entries of a tree like the parameters, still in parts.
+
+        Each device adds up what it holds, so none waits for another.
+        """
+        if not self.split:
+            return fn(tree)
+        mesh = self._automatic
+        specs = jax.tree.map_with_path(self._inherited, tree)
+
+        def own(part: Tree) -> jax.Array:
+            pairs = zip(jax.tree.leaves(part), jax.tree.leaves(tree), strict=True)
+            return (
+                sum(fn(x) * (whole.size / max(x.size, 1)) for x, whole in pairs)[None] / mesh.size
+            )  # type: ignore[index]
+
+        parts = PartitionSpec(mesh.axis_names)
+        return jax.shard_map(own, mesh=mesh, in_specs=(specs,), out_specs=parts, check_vma=False)(
+            tree
+        )
+
+    def as_shares(self, total: jax.Array) -> jax.Array:
+        """Under ``jit``: a sum in the form that ``shares`` gives."""
+        if not self.split:
+            return self.replicated(total)
+        mesh = self._automatic
+        parts = jnp.broadcast_to(total / mesh.size, mesh.size) if not total.ndim else total
+        return jax.lax.with_sharding_constraint(
+            parts, self._sharding(PartitionSpec(mesh.axis_names))
+        )
+
     def handed_back(self, tree: Tree) -> Tree:
         """Results on the user's own mesh, whose axes may be explicit."""
         mesh: Any = self.mesh
-        return self._map(lambda p, x: _moved(x, NamedSharding(mesh, _spec(p, x, mesh))), tree)
+        return self._map(lambda p, x: moved(x, NamedSharding(mesh, _spec(p, x, mesh))), tree)
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """Where the user has called ``jax.set_mesh``, make its axes automatic for a while."""
@@ -115,11 +148,11 @@ def _spec(path: Path, leaf: Any, mesh: Any) -> PartitionSpec:
     return sharding.spec
 
 
-def _moved(x: Any, sharding: NamedSharding) -> jax.Array:
+def moved(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     if trees.is_traced(x):
         return x
     if trees.is_key(x):  # JAX does not send keys to other processes
-        data = _moved(jax.random.key_data(x), sharding)
+        data = moved(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if not isinstance(x, jax.Array):  # processes compare their copies after JAX has rounded them
         x = np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))

@@ -84,6 +84,27 @@ def trainable(model: Tree) -> Tree:
     )
 
 
+def is_filter(only: Any) -> bool:
+    """Whether a selection is one of nnx's, such as ``nnx.LoRAParam``."""
+    if type(only) in (list, tuple):
+        return any(map(is_filter, only))
+    if isinstance(only, type):
+        return issubclass(only, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+    return type(only).__module__ == "flax.nnx.filterlib"
+
+
+def filtered(model: Tree, only: Any) -> Tree:
+    """``model`` with ``None`` in the variables that the filter leaves out."""
+    passes = sys.modules["flax.nnx"].filterlib.to_predicate(only)
+
+    def keep(path: Path, node: Any) -> Tree:
+        names = [name_of((key,)) for key in path]
+        chosen = passes(tuple(int(x) if x.isdigit() else x for x in names), node)
+        return jax.tree.map(lambda x: x if chosen else None, node)
+
+    return jax.tree.map_with_path(keep, model, is_leaf=_is_variable)
+
+
 def check_trainable(model: Tree) -> None:
     """Refuse a model with state that training would have to update, but has no way to."""
     weights = model.params if isinstance(model, Stateful) else model

@@ -127,11 +127,25 @@ class Objective:
         changed = {"function": self.layout.put(function), "structure": structure}
         return dataclasses.replace(self, takes_key=takes_key, **changed)
 
+    @property
+    def output_names(self) -> Tree:
+        """The structure of what the traced function returns."""
+        output = self.function.forms[0][1].output
+        return output.fill([0] * len(output.statics))[0]
+
     def over(self, batches: Batched) -> "Objective":
         return dataclasses.replace(self, batches=batches)
 
     def with_model(self, params: Tree, state: State) -> "Objective":
         return dataclasses.replace(self, params=params, state=state)
+
+    def holding(self, leaves: Tree) -> "Objective":
+        """With those of its moving leaves held fixed, and yet to be traced."""
+        source, moving = self.source, trees.without(self.params, leaves)
+        held = trees.without(self.params, moving)
+        given, fixed = trees.merge(held, source.given), trees.merge(held, source.fixed)
+        dtypes = each(lambda x: x.dtype, moving)
+        return self.changed(dtypes=dtypes, given=given, fixed=fixed).with_model(moving, self.state)
 
     def on_device(self) -> "Objective":
         """For many calls, so that none has to send what the function captured again."""
@@ -219,12 +233,19 @@ class Objective:
         )
 
     def value_and_gradient(self, params: Tree, key: Any = None) -> tuple[tuple[Any, Tree], State]:
-        """Of ``mean``. Where no mean needs its value first, each batch is computed only once."""
+        """``mean``, and the gradient of its first number.
+
+        Where no mean needs its value first, each batch is computed only once.
+        """
         weighed = self.weighed(params, key)
 
         def with_gradient(fn: Callable[[Tree], Any]) -> tuple[tuple[Any, Tree], State]:
-            (value, state), gradient = jax.value_and_grad(fn, has_aux=True)(params)
-            return (value, gradient), state
+            def first(params: Tree) -> tuple[jax.Array, Any]:
+                output, state = fn(params)
+                return jax.tree.leaves(output)[0], (output, state)
+
+            gradient, (output, state) = jax.grad(first, has_aux=True)(params)
+            return (output, gradient), state
 
         if any(weighed.to_pool) and not self.batches.is_single:
             return with_gradient(lambda params: weighed.mean(params, key))

@@ -43,7 +43,8 @@ def as_parameters(params: Tree) -> Tree:
 def split(params: Tree, only: Selection = None) -> tuple[Tree, Tree]:
     """Two trees: the float arrays to differentiate by, and all other leaves."""
     params = as_parameters(params)
-    moving = chosen(only, trees.float_arrays(models.trainable(params)))
+    weights = trees.float_arrays(models.trainable(params))
+    moving = models.filtered(weights, only) if models.is_filter(only) else chosen(only, weights)
     if not any(leaf.size for leaf in jax.tree.leaves(moving)):
         raise ValueError("the parameters hold no floating-point numbers to work on")
     return moving, trees.without(params, moving)

@@ -13,7 +13,6 @@ from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.replay import Replacement
 from jaxopt_notes._core.tracing import signature
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 from jaxopt_notes._objective import means
 from jaxopt_notes._objective.batches import Batches, is_ragged, resized
 from jaxopt_notes._objective.means import Sums
@@ -90,7 +89,6 @@ class Streamed:
 
 
 @compiled
-@with_fast_convolutions
 def _sums(objective: Objective, wanted: Sequence[bool], given: list[Replacement]) -> Any:
     params = trees.each(trees.widen, objective.params)
     return objective.layout.replicated(objective.sums(params, None, wanted, given))

@@ -1,6 +1,5 @@
 """Data that arrives in batches, because it does not fit in memory."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxopt_notes._core import inputs
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.batches import checked_rows, is_ragged
+from jaxopt_notes._objective.batches import checked_rows
 from jaxopt_notes._objective.calling import keywords_of
 from jaxopt_notes._objective.devices import Layout
 
@@ -29,26 +28,31 @@ class Stream(NamedTuple):
         seen = 0
         for seen, batch in enumerate(found, 1):
             if seen > skip:
-                check_columns(batch, f"a batch of {self.name}", self.columns)
-                batch = checked_rows(batch, f"a batch of {self.name}")
-                yield layout.put(jax.tree.map(_detached, batch))
+                yield layout.put(self._checked(batch))
         if not seen:
             raise ValueError(
                 f"{self.name}() gave no batches in epoch {epoch + 1}; "
                 "it must return a fresh iterator at every call"
             )
 
-    def groups(self, size: int, layout: Layout, epoch: int, skip: int) -> Iterator[list[Tree]]:
-        """The batches of each step, from step ``skip`` of the epoch on."""
-        batches = self.batches(layout, epoch, skip * size)
-        while group := list(itertools.islice(batches, size)):
-            if is_ragged(group):
-                shapes = {tuple(x.shape[1:] for x in jax.tree.leaves(batch)) for batch in group}
-                raise ValueError(
-                    f"with accumulate, batches may differ only in their number of rows, "
-                    f"but their rows have the shapes {sorted(shapes)}; pad them"
-                )
-            yield group
+    def _checked(self, batch: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(batch)
+        name = f"a batch of {self.name}"
+        if _is_plain(leaves):  # the whole check would take longer than a small model's step
+            for x in leaves:
+                inputs.check_32_bits(x, name)
+        else:
+            check_columns(batch, name, self.columns)
+            leaves, structure = jax.tree.flatten(checked_rows(batch, name))
+        return structure.unflatten(map(_detached, leaves))
+
+
+def _is_plain(leaves: list[Any]) -> bool:
+    """Whether they are arrays of numbers, with one and the same positive number of rows."""
+    if not all(type(x) is np.ndarray or isinstance(x, jax.Array) for x in leaves):
+        return False
+    rows = {x.shape[0] if x.ndim and getattr(x.dtype, "kind", "") in "biufc" else 0 for x in leaves}
+    return len(rows) == 1 and 0 not in rows
 
 
 def _detached(x: Any) -> Any:

@@ -1,10 +1,12 @@
-"""Training: whole epochs in one compiled loop, model selection, and why a loss is too high."""
+"""Training: the loop, checkpoints, model selection, and why a loss is too high."""
 
 from jaxopt_notes._objective.models import Stateful
+from jaxopt_notes.training.checkpoints.loading import load
 from jaxopt_notes.training.diagnosis.decision import diagnose
 from jaxopt_notes.training.diagnosis.verdicts import Diagnosis, Reason, Verdict
 from jaxopt_notes.training.fitting import fit
-from jaxopt_notes.training.run import History, Run
+from jaxopt_notes.training.history import History
+from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.scores import Score, evaluate
 from jaxopt_notes.training.selection.bounds import (
     hoeffding_bound,
@@ -31,6 +33,7 @@ __all__ = [
     "fit",
     "hoeffding_bound",
     "hoeffding_epsilon",
+    "load",
     "samples_needed",
     "split",
     "sweep",

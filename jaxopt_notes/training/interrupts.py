@@ -1,4 +1,4 @@
-"""Ctrl-C as a request to stop at the next safe moment."""
+"""Signals as requests to stop at the next safe moment."""
 
 import contextlib
 import signal
@@ -8,23 +8,32 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
+def deferred_signals(saves: bool) -> Iterator[threading.Event]:
     """The first Ctrl-C inside the block only sets the event; a second raises as usual.
 
     An exception between handing buffers to a compiled call and storing its result would lose them.
+    If the block ``saves``, SIGTERM sets the event too, and takes its usual course afterwards.
     """
-    pressed = threading.Event()
-    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if not is_ours or threading.current_thread() is not threading.main_thread():
-        yield pressed
-        return
+    requested, received = threading.Event(), []
+    usual: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            usual[signal.SIGINT] = signal.default_int_handler
+        if saves and (handler := signal.getsignal(signal.SIGTERM)) not in (None, signal.SIG_IGN):
+            usual[signal.SIGTERM] = handler
 
-    def note(*_: Any) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def note(number: int, _: Any) -> None:
+        requested.set()
+        received.append(number)
+        if number == signal.SIGINT:
+            signal.signal(number, usual[number])
 
-    signal.signal(signal.SIGINT, note)
+    for number in usual:
+        signal.signal(number, note)
     try:
-        yield pressed
+        yield requested
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        if signal.SIGTERM in received:
+            signal.raise_signal(signal.SIGTERM)

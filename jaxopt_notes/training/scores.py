@@ -13,7 +13,6 @@ from jaxopt_notes._core.compilation import compiled, lenient
 from jaxopt_notes._core.replay import Mean, Replacement
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._core.xla_cpu import with_fast_convolutions
 from jaxopt_notes._objective.batches import resized
 from jaxopt_notes._objective.calling import Loss, Mode
 from jaxopt_notes._objective.means import Sums, replacing
@@ -124,11 +123,10 @@ def _moments(objective: Objective, sums: Sequence[Sums | None]) -> tuple[jax.Arr
     return objective.layout.replicated((value, *objective.average(powers)[0]))
 
 
-_moments_on = compiled(with_fast_convolutions(_moments))
+_moments_on = compiled(_moments)
 
 
 @compiled
-@with_fast_convolutions
 def _score(objective: Objective) -> Score:
     value, _, variance = _moments(
         objective, objective.pooled(trees.each(trees.widen, objective.params))

@@ -1,186 +1,122 @@
-"""What a training run consists of, and one step of it."""
+"""One step of training. It has no loop and no branch, at which a GPU would wait for the host."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective.batches import Batches
-from jaxopt_notes._objective.models import State
+from jaxopt_notes._objective.batches import Batches, rows_in
 from jaxopt_notes._objective.objective import Objective
-from jaxopt_notes.transforms import Transformation, apply_updates, evaluation_params
+from jaxopt_notes.training.state import Job, Model, Progress, Tally
+from jaxopt_notes.training.timetable import NEVER, Position
+from jaxopt_notes.transforms import apply_updates
+from jaxopt_notes.transforms.rules import Role
+from jaxopt_notes.transforms.value import rule_of
 
-# At every step, the gradient's norm would slow a small model by a tenth, and a copy of the
-# parameters would slow a large one by a fifth.
-_STEPS_PER_SAMPLE = 8
-_ALWAYS_COPIED = 10_000
-
-
-class Patience(NamedTuple):
-    epochs: Any
-    min_delta: Any
+FULL, SHORT = slice(-1, None), slice(-1)
+"""Among the shapes of the batches."""
 
 
-class Job(NamedTuple):
-    """What stays the same throughout a run."""
+class Gradient(NamedTuple):
+    """What the loss gave on some rows."""
 
-    objective: Objective  # each of its batches is one step
-    optimizer: Transformation
-    dtypes: Tree  # of the parameters, as the loss expects them
-    key: jax.Array
-    batch_size: int | None  # the most rows that the loss sees at once
-    scores: Objective | None  # the validation loss if there is one, and then each metric
-    curvature: Objective | None  # whose eigenvalues are recorded
-    patience: Patience | None
-
-    def narrowed(self, params: Tree) -> Tree:
-        return each(trees.cast, params, self.dtypes)
+    grads: Tree
+    means: jax.Array  # the loss, and then the tallied metrics
+    rows: Any
+    states: tuple[Any, Any]  # of the model and of its average, after those rows
 
 
-class Snapshot(NamedTuple):
-    """A model at one moment. The parameters are float32 or wider, so that small steps add up."""
-
-    params: Tree
-    state: State
+def key_of(job: Job, progress: Progress) -> jax.Array | None:
+    return jax.random.fold_in(job.key, progress.position.steps) if job.objective.takes_key else None
 
 
-class Best(NamedTuple):
-    """The epoch with the lowest validation loss so far."""
-
-    model: Snapshot
-    loss: jax.Array
-    epoch: jax.Array
-    bar: jax.Array  # the loss at the last improvement of more than min_delta
-    waited: jax.Array  # the epochs since then
-
-
-class Progress(NamedTuple):
-    """What changes. It is all that a checkpoint needs beside the history."""
-
-    model: Snapshot
-    optimizer: Any
-    fallback: Snapshot  # where the last finite loss was met
-    best: Best | None
-    initial_loss: jax.Array
-    losses: jax.Array  # this epoch's weighted sum, and the sum of the weights
-    roundoff: Any  # what rounding has added to those two (Kahan, 1965)
-    norms: jax.Array  # this epoch's sum of squared gradient norms, and their number
-    batches: jax.Array  # the steps of this epoch
-    steps: jax.Array  # of all epochs, up to a failure
-    epochs: jax.Array
-    finite: jax.Array
-
-    @property
-    def evaluated(self) -> Snapshot:
-        return self.model._replace(params=evaluation_params(self.optimizer, self.model.params))
+def gradient(job: Job, progress: Progress, objective: Objective, key: Any) -> Gradient:
+    params, state, average_state = progress.model
+    (output, grads), state = objective.with_model(None, state).value_and_gradient(params, key)
+    if average_state is not None:
+        average = progress.evaluated.params
+        _, average_state = objective.with_model(None, average_state).mean(average, key)
+    means = jnp.array([output.value, *(output.metrics[name] for name in job.tallied)], float)
+    rows = jnp.asarray(rows_in(objective.batches.data), float)
+    return Gradient(each(jnp.conj, grads), means, rows, (state, average_state))
 
 
-def select(flag: Any, yes: Tree, no: Tree) -> Tree:
-    """``choose``, which leaves concrete results on the host."""
-    if not trees.is_traced(flag):
-        return yes if flag else no
-    return trees.choose(flag, yes, no)
+def step(job: Job, progress: Progress, batches: Batches, index: Any, short: bool) -> Progress:
+    """A step on one of ``batches``, which are all of the data or else a part of a stream."""
+    objective, key = job.objective.with_model(None, progress.model.state), key_of(job, progress)
 
+    def on_batch(fn: Callable[[Batches], Any]) -> Any:
+        def cut(rows: Tree) -> Any:
+            return fn(Batches.of(rows, job.batch_size))
 
-@compiled
-def start(job: Job, params: Tree) -> Progress:
-    """A beginning with buffers of its own, which can be donated."""
-    model = Snapshot(each(trees.widen, params), job.objective.state)
-    zero, highest = jnp.int32(0), jnp.full((), jnp.inf, float)
-    progress = Progress(
-        model=model,
-        optimizer=job.optimizer.init(model.params),
-        fallback=model,
-        best=None if job.patience is None else Best(model, highest, zero - 1, highest, zero),
-        initial_loss=highest * jnp.nan,
-        losses=jnp.zeros(2),
-        roundoff=jnp.zeros(2),
-        norms=jnp.zeros(2),
-        batches=zero,
-        steps=zero,
-        epochs=zero,
-        finite=jnp.array(True),
-    )
-    return job.objective.layout.like_params(jax.tree.map(jnp.copy, progress))
-
-
-def step(
-    job: Job, progress: Progress, batches: Batches, index: Any, order: Any, *, whole: bool
-) -> Progress:
-    """A step on one of ``batches``. With ``whole``, they are all of the training data."""
-    params, state = progress.model
-    key = jax.random.fold_in(job.key, progress.steps) if job.objective.takes_key else None
-
-    def over(batches: Batches) -> Objective:
-        return job.objective.over(batches).with_model(None, state)
+        return batches.apply(cut, index, progress.order, SHORT if short else FULL)
 
     def loss_on(batches: Batches, params: Tree) -> jax.Array:
-        return trees.cast(over(batches).mean(params, key)[0], float)
+        return trees.cast(objective.over(batches).mean(params, key)[0].value, float)
 
     def loss(params: Tree, full_value_fn: Any = None) -> jax.Array:
         """optax's line searches refuse any extra argument that this does not name."""
-        return batches.apply(lambda x: loss_on(Batches.of(x, job.batch_size), params), index, order)
+        return on_batch(lambda rows: loss_on(rows, params))
 
-    def gradient(batch: Tree) -> tuple[Tree, State]:
-        (value, grads), new = over(Batches.of(batch, job.batch_size)).value_and_gradient(
-            params, key
-        )
-        return (trees.cast(value, float), each(jnp.conj, grads)), new
+    losses = {"value_fn": loss}
+    if job.objective.batches is not None:
+        losses["full_value_fn"] = functools.partial(loss_on, batches.resized(job.batch_size))
+    found = on_batch(lambda rows: gradient(job, progress, objective.over(rows), key))
+    return update(job, progress, found, **losses)
 
-    (value, grads), new_state = batches.apply(gradient, index, order)
-    extras = {"value": value, "grad": grads, "value_fn": loss}
-    if whole:
-        extras["full_value_fn"] = functools.partial(loss_on, batches.resized(job.batch_size))
-    updates, optimizer = job.optimizer.update(grads, progress.optimizer, params, **extras)
 
-    finite = progress.finite & jnp.isfinite(value)
-    sampled = progress.batches % _STEPS_PER_SAMPLE == 0
-    weight = batches.rows_at(index) / (batches.rows if whole else 1)
-    added = trees.cast(weight, float) * jnp.stack([value, 1]) - progress.roundoff
-    losses = progress.losses + added
-    fallback = _fallback(job, progress, finite, sampled)
-    progress = progress._replace(
-        model=Snapshot(apply_updates(params, _after((grads, fallback.params), updates)), new_state),
-        optimizer=optimizer,
-        fallback=fallback,
-        initial_loss=jnp.where(progress.steps == 0, value, progress.initial_loss),
-        losses=losses,
-        roundoff=(losses - progress.losses) - added,
-        norms=jax.lax.cond(
-            sampled,
-            lambda: progress.norms + jnp.stack([trees.dot(grads, grads).astype(float), 1]),
-            lambda: progress.norms,
-        ),
-        batches=progress.batches + 1,
-        steps=progress.steps + finite,
-        finite=finite,
+def update(job: Job, progress: Progress, found: Gradient, **losses: Any) -> Progress:
+    """Apply a gradient. From the first failure on, the last good model is kept instead."""
+    model, grads, value = progress.model, found.grads, found.means[0]
+    updates, optimizer = job.optimizer.update(
+        grads, progress.optimizer, model.params, value=value, grad=grads, **losses
     )
-    return job.objective.layout.like_params(progress)
+    moved = Model(apply_updates(model.params, updates), *found.states)
+    tally = _tallied(job, progress.tally, found)
+    if Role.GUARDED in rule_of(job.optimizer).role:
+        # The optimizer decides what becomes of a bad batch, which leaves no other trace.
+        finite = progress.finite & trees.all_finite(model.params)
+        is_good = jnp.isfinite(value) & jnp.isfinite(tally.squares).all()
+        states, tally = trees.choose(is_good, (found.states, tally), (model[1:], progress.tally))
+        moved = Model(moved.params, *states)
+    else:
+        finite = progress.finite & jnp.isfinite(value)
+        if not job.layout.split:  # or else the devices would have to agree
+            finite &= ~jnp.isnan(progress.tally.squares)  # the loss may not notice what that left
+    return progress._replace(
+        model=trees.choose(finite, moved, last_good(progress)),
+        previous=model,
+        optimizer=optimizer,
+        tally=tally,
+        position=_advanced(job, progress.position, finite),
+        initial_loss=jnp.where(progress.position.steps == 0, value, progress.initial_loss),
+        finite=finite,
+        rolled_back=~finite,
+    )
 
 
-def _fallback(job: Job, progress: Progress, finite: jax.Array, sampled: jax.Array) -> Snapshot:
-    """The model if its loss was finite, but without any NaN that the loss did not notice."""
-    model, earlier = jax.lax.stop_gradient((progress.model, progress.fallback))
-
-    def keep(new: jax.Array, seen: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(finite & jnp.isfinite(seen) if trees.is_float(seen) else finite, new, old)
-
-    def renew(_: Any, old: Snapshot) -> Snapshot:
-        return jax.tree.map(keep, model, model._replace(params=job.narrowed(model.params)), old)
-
-    if sum(x.size for x in jax.tree.leaves(model)) <= _ALWAYS_COPIED:
-        return renew(0, earlier)
-    return jax.lax.fori_loop(0, sampled.astype(int), renew, earlier)  # a cond would copy as well
+def last_good(progress: Progress) -> Model:
+    """The model to keep if the latest has failed."""
+    return trees.choose(progress.rolled_back, progress.model, progress.previous)
 
 
-def _after(earlier: Tree, updates: Tree) -> Tree:
-    """``updates``, made to depend on every ``earlier`` array through a condition that never holds.
+def _tallied(job: Job, tally: Tally, found: Gradient) -> Tally:
+    added = jnp.hstack([1, found.rows, found.rows * found.means]) - tally.roundoff
+    sums = tally.sums + added
+    squares = job.layout.shares(_sum_of_squares, jax.lax.stop_gradient(found.grads))
+    return Tally(sums, (sums - tally.sums) - added, tally.squares + squares)
 
-    Otherwise XLA may update a weight that something else has yet to read, and so copies it.
-    """
-    sample = sum(abs(x.ravel()[:1]).sum() for x in jax.tree.leaves(earlier))
-    return each(lambda u: jnp.where(sample < 0, jnp.nan, u), updates)
+
+def _sum_of_squares(tree: Tree) -> jax.Array:
+    return trees.dot(tree, tree).astype(float)
+
+
+def _advanced(job: Job, position: Position, taken: jax.Array) -> Position:
+    batches, per_epoch = job.objective.batches, NEVER
+    if batches is not None:
+        per_epoch = batches.rows // batches.size if job.drop_last else batches.count
+    return position.after(taken, per_epoch)  # type: ignore[arg-type]

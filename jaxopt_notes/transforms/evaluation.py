@@ -29,9 +29,22 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
     >>> print(x, jn.evaluation_params(state, x))
     -3.5 -3.0
     """
-    if not _nodes(state, AVERAGES):
+    if not has_average(state):
         return params
     return apply_updates(params, _offsets(state, each(trees.widen, trees.movable(params))))
+
+
+def has_average(state: Any) -> bool:
+    return bool(_nodes(state, AVERAGES))
+
+
+def training_params(state: Any, average: Tree) -> Tree:
+    """The inverse of ``evaluation_params``, which is affine in each number."""
+    if not has_average(state):
+        return average
+    ones = each(jnp.ones_like, average)
+    image, slopes = jax.jvp(lambda x: evaluation_params(state, x), (average,), (ones,))
+    return each(lambda x, y, slope: x + (x - y) / slope, average, image, slopes)
 
 
 def _nodes(state: Any, kinds: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import trees, xla_cpu
 from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.rules import Leaves, Role, Rule, made_of
@@ -106,7 +106,7 @@ def _sharded(params: Tree) -> dict[str, tuple[()]]:
 def _split(vector: jax.Array, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
     """Cut a vector into arrays of the given shapes, of which equal ones are adjacent."""
     runs = collections.Counter(shapes)
-    places = _hidden_range(max(runs.values()), vector)
+    places = xla_cpu.hidden_range(max(runs.values()), vector)
     parts, start = [], 0
     for shape, copies in runs.items():
         parts += [_part(vector, place, start, shape) for place in places[:copies]]
@@ -121,18 +121,6 @@ def _part(vector: jax.Array, place: jax.Array, start: int, shape: tuple[int, ...
         vector, [start + size * place], [size], allow_negative_indices=False
     )
     return jax.lax.reshape(part, shape)
-
-
-def _hidden_range(count: int, vector: jax.Array) -> list[Any]:
-    """0, 1, …, count − 1, where XLA's CPU backend cannot see that they are constants.
-
-    It compiles a kernel for each constant offset, at 10 ms apiece, but only one for each shape
-    if the offsets are variables. It sees through a barrier, though not through a branch.
-    """
-    numbers = [np.int32(i) for i in range(count)]
-    if count == 1 or jax.default_backend() != "cpu" or not trees.is_traced(vector):
-        return numbers
-    return jax.lax.cond(vector[0] == 0, lambda: numbers, lambda: numbers)
 
 
 @piece

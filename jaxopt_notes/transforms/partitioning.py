@@ -10,7 +10,7 @@ import jax
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.select import first_match, spread
 from jaxopt_notes._core.trees import Path, Tree, each
-from jaxopt_notes.transforms.rules import Rule, made_of
+from jaxopt_notes.transforms.rules import Role, Rule, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 # JAX sorts the keys of a plain dict, and here their order matters.
@@ -29,7 +29,7 @@ def frozen() -> Rule:
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         return each(lambda _: None, updates), state
 
-    return Rule(lambda params: (), update)
+    return Rule(lambda params: (), update, Role.FREEZING)
 
 
 @piece

@@ -6,6 +6,7 @@ are brought into this form and back once, however deep the composition is.
 """
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Role(enum.Flag):
     AVERAGE = enum.auto()  # its result is not the parameters; see evaluation_params
     OBJECTIVE = enum.auto()  # it differentiates the functions among the extra arguments
     ROUNDING = enum.auto()  # it rounds at random, so its numbers depend on their positions
+    FREEZING = enum.auto()  # it returns None for some leaves
+    GUARDED = enum.auto()  # it looks for NaN in what it is given, and may skip that step
 
 
 Leaves = Sequence[jax.ShapeDtypeStruct]
@@ -180,7 +183,7 @@ def on_any_part(params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
             narrow = each(lambda x, p: trees.cast(x, trees.float_dtype(p)), part, params)
             return trees.merge(narrow, params)
 
-        return lambda part: loss(whole(part))
+        return functools.wraps(loss)(lambda part, **named: loss(whole(part), **named))
 
     losses = ("value_fn", "full_value_fn", "obj_fn")
     return extra | {name: completed(extra[name]) for name in losses if extra.get(name) is not None}

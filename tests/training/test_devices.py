@@ -13,7 +13,6 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxopt_notes as jn
-from jaxopt_notes.training.plan import planned
 from tests.curvature.network import DATA, exact_hessian, flat, loss
 from tests.training.line import stream
 from tests.training.sharded import START, largest, split_over, train
@@ -68,8 +67,7 @@ def test_under_set_mesh_results_combine_with_the_users_arrays():
 
 def test_the_optimizers_state_is_split_like_the_parameters():
     params = split_over(grid(), "model")
-    plan = planned(loss, params, jn.adam(0.1), DATA, 1, None, mesh=grid())
-    state = plan.advance(plan.begin(), 1, 1)[0].optimizer
+    state = jn.fit(loss, params, jn.adam(0.1), DATA, 1, None, mesh=grid()).optimizer_state
     specs = [x.sharding.spec for x in jax.tree.leaves(state) if x.shape == (6, 16)]
     assert specs == 2 * [PartitionSpec(None, "model")]
 

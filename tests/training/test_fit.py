@@ -153,13 +153,13 @@ def test_divergence_stops_with_the_last_finite_parameters():
     assert np.isfinite(loss(run.params, (X, Y)))
 
 
-@pytest.mark.parametrize(("size", "kept"), [(1, 0.5), (20_000, 2.5)])
-def test_a_failure_names_its_step_and_keeps_parameters_with_a_finite_loss(size, kept):
+@pytest.mark.parametrize("size", [1, 200_000])
+def test_a_failure_names_its_step_and_keeps_the_last_parameters_with_a_finite_loss(size):
     def falls_by_one(w, batch):
         return w[0] + 0 * jnp.log(w[0])
 
     run = jn.fit(falls_by_one, jnp.full(size, 10.5), jn.sgd(1.0), np.arange(20), 2, 1)
-    assert (run.steps, run.epochs, run.params[0]) == (11, 0, kept)
+    assert (run.steps, run.epochs, run.params[0]) == (11, 0, 0.5)
     assert "Step 12 met NaN" in repr(run)
 
 

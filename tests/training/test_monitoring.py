@@ -12,7 +12,7 @@ import pandas
 import pytest
 
 import jaxopt_notes as jn
-from jaxopt_notes.training import rounds
+from jaxopt_notes.training import runner
 from tests.training.line import START, TRAIN, VALIDATION, absolute_error, loss, resumable, stream
 
 
@@ -80,7 +80,7 @@ def test_accumulating_batches_is_a_larger_batch():
 
 def test_the_length_of_a_round_changes_nothing(monkeypatch):
     whole = resumable()
-    monkeypatch.setattr(rounds, "_MOST_STEPS", 3)
+    monkeypatch.setattr(runner, "_MOST_STEPS", 3)
     chex.assert_trees_all_equal(resumable(), whole)
 
 

@@ -1,5 +1,7 @@
 """``split``, ``cross_validate`` and ``sweep``."""
 
+import dataclasses
+
 import chex
 import equinox as eqx
 import jax
@@ -82,7 +84,7 @@ def test_uneven_folds_use_their_own_rows_once_an_epoch_in_one_program():
         found = jn.cross_validate(
             visit, np.zeros(23), jn.sgd(1.0), np.arange(23), 2, 4, folds=3, groups=groups
         )
-    assert sum("advance" in each["fun_name"] for each in compiled) == 1
+    assert sum("segments" in each["fun_name"] for each in compiled) == 1
     for index, run in enumerate(found.runs):
         np.testing.assert_array_equal(run.params, 2 * (found.fold != index))
 
@@ -111,7 +113,8 @@ def test_a_sweep_compiles_once_and_equals_single_runs(vectorize):
             train, rate=np.array([1e4, 0.1]), decay=[1, 0.0], seeds=2, vectorize=vectorize
         )
     assert sum("run" in each["fun_name"] for each in compiled) == 1
-    chex.assert_trees_all_close(found.runs[2][1], train(0.1, 1.0, 1), rtol=1e-4, atol=1e-6)
+    alone = dataclasses.replace(train(0.1, 1.0, 1), optimizer_state=None)
+    chex.assert_trees_all_close(found.runs[2][1], alone, rtol=1e-4, atol=1e-6)
     assert found.best == {"rate": 0.1, "decay": 0}
     assert found.best_run.validation_loss == found.validation_loss[3].min()
     assert np.isnan(found.validation_loss[:2]).all()

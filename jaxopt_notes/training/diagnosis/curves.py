@@ -26,7 +26,7 @@ class Rise(NamedTuple):
 
 
 def _curve(run: Run) -> np.ndarray:
-    return np.asarray(run.history.train_loss, float)[: int(run.epochs)]
+    return np.asarray(run.history.train_loss, float)[: int(run.entries)]
 
 
 def divergence(run: Run) -> Rise | None:

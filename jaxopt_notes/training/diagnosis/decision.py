@@ -109,7 +109,7 @@ def _number(name: str, loss: Any) -> Any:
             raise TypeError(f"{name} must be a number or a result of evaluate, not a run")
         if loss.status == Status.NON_FINITE:
             return math.nan
-        if not loss.epochs:
+        if not loss.entries:
             raise ValueError(f"the run given as {name} has finished no epoch")
         return float(loss.train_loss)
     if isinstance(loss, Score) or (np.ndim(loss) == 0 and np.asarray(loss).dtype.kind in "iufV"):
@@ -140,7 +140,7 @@ def _with_rivals(found: _Evidence, run: Run, simpler: Any) -> _Evidence:
     """With no target, a run's flaw is known to matter only if something else validates better."""
     if run.validation_loss is None:
         return found
-    rivals = list(run.history.validation_loss[: int(run.epochs)])
+    rivals = list(run.history.validation_loss[: int(run.entries)])
     has_rival_run = isinstance(simpler, Run) and simpler.validation_loss is not None
     if has_rival_run:
         rivals.append(simpler.validation_loss)

@@ -1,5 +1,6 @@
 """N-fold cross-validation, with one compiled program for all folds."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,8 +14,8 @@ from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.batches import checked_rows, rows_in
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.streams import as_stream
-from jaxopt_notes.training.fitting import carried_out
-from jaxopt_notes.training.plan import planned
+from jaxopt_notes.training.fitting import execute
+from jaxopt_notes.training.plan import make_plan
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.selection.splits import dealt, rows_of
 from jaxopt_notes.transforms.value import Link
@@ -81,7 +82,7 @@ def cross_validate(
     params: Tree,
     optimizer: Link,
     data: Tree,
-    epochs: int = 20,
+    epochs: int | None = None,
     batch_size: int | None = 32,
     *,
     folds: int = 5,
@@ -104,7 +105,9 @@ def cross_validate(
     >>> print(jn.cross_validate(loss, 0.0, jn.sgd(0.5), [0.0, 3.0, 6.0], folds=3).validation_loss)
     13.5
     """
-    if refused := sorted({"validation", "callback", "checkpoint", "checkpoint_every"} & {*options}):
+    if refused := sorted(
+        {"validation", "callback", "checkpoint", "checkpoint_every", "resume"} & {*options}
+    ):
         raise TypeError(f"cross_validate does not take {refused[0]}")
     if as_stream(data, "data"):
         raise TypeError("cross_validate needs the data in memory, not a stream")
@@ -115,10 +118,10 @@ def cross_validate(
     runs = []
     for index in range(folds):
         train, validation = rows_of(data, fold != index), rows_of(data, fold == index)
-        plan = planned(
+        plan = make_plan(
             loss, params, optimizer, train, epochs, batch_size, validation=validation, **options
         )
-        runs.append(carried_out(plan, progress))
+        runs.append(dataclasses.replace(execute(plan, progress), optimizer_state=None))
         if runs[-1].status is Status.INTERRUPTED:
             break
     maximum: Any = jnp.maximum if trees.is_traced(runs) else np.maximum

@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_notes._core import checks
 from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._objective.calling import keywords_of
-from jaxopt_notes.training.rounds import progress_bar
+from jaxopt_notes.training.display import progress_bar
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.selection.cross_validation import CrossValidation
 from jaxopt_notes.training.selection.replay import replayed
@@ -90,6 +90,7 @@ class Sweep(HasStatus):
                 text = f"{kind} loss {losses[i].mean():.4g}"
                 text += f" ± {losses[i].std(ddof=1):.2g}" if losses.shape[1] > 1 else ""
                 text = "met NaN or infinity" if np.isnan(losses[i]).any() else text
+                text = "diverged" if any(x.code == Status.DIVERGED for x in self.runs[i]) else text
                 lines.append(f"  {labels[i]:<{max(map(len, labels))}}  {text}")
         return "\n".join(lines)
 
@@ -178,4 +179,6 @@ def _outcome_of(train: Any, /, **arguments: Any) -> Outcome:
         raise TypeError(
             f"the function must return the result of fit or cross_validate, not {type(outcome)}"
         )
-    return outcome
+    return (
+        dataclasses.replace(outcome, optimizer_state=None) if isinstance(outcome, Run) else outcome
+    )
