@@ -32,8 +32,10 @@ def with_adapter(params, rank=8):
 def sentences(rows, length=32):
     """Pieces of Python's help text, labelled by whether they come from its second half."""
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
-    tokenizer.no_truncation()
-    ids = np.array(tokenizer.encode(" ".join(pydoc_data.topics.topics.values())).ids, np.int32)
+    if hasattr(tokenizer, "compile"):  # from version 1, only a compiled tokenizer encodes
+        tokenizer = tokenizer.compile()
+    encoded = (tokenizer.encode(text).ids for text in pydoc_data.topics.topics.values())
+    ids = np.concatenate([*encoded]).astype(np.int32)
     starts = np.linspace(0, len(ids) - length, rows).astype(int)
     return ids[starts[:, None] + np.arange(length)], np.int32(starts > len(ids) / 2)
 

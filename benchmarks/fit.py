@@ -86,10 +86,7 @@ def leaves(counts=(4, 20, 200, 2000)):
     for count in counts:
         job = loss, mlp(*[16] * (count // 2 + 1)), data, 10, 32
         runs = [functools.partial(run, *job) for run in (fit, optax_loop)]
-        if count < 1000:
-            cold = cold_race(*runs)
-        else:  # once, which also warms it up
-            cold = [seconds(run) for run in runs]
+        cold = cold_race(*runs) if count < 1000 else [*map(seconds, runs)]  # which also warms up
         row(f"{count:,}", *versus(*cold), *versus(*race(*runs, rounds=3, warm_up=1)))
 
 

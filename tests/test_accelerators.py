@@ -5,7 +5,14 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_notes as jn
+from jaxopt_notes._core import compilation
 from tests.calls import CALLS, DATA, SMALL, model
+
+
+@pytest.fixture(autouse=True)
+def _without_the_cpus_workarounds(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(compilation, "_programs", compilation._Programs())
 
 
 def lowered_products(fn, *args):

@@ -32,6 +32,9 @@ BODIES = {
 _RULES = "custom_jvp_call", "custom_vjp_call"
 _INDEXING = "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scan", "while", "cond"
 _CHEAP_POWERS = 2, 0.5, -0.5  # XLA replaces these by a product or a root, if it sees them
+# Equal layers share their compiled kernels only if they read the same slots. So a number that
+# recurs in like operations gets only this many, which is more than would be equal by chance.
+_SLOTS_PER_NUMBER = 4
 _LIBRARIES = (
     os.path.join(jax.__path__[0], "_src", ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
@@ -149,6 +152,7 @@ class Reader:
         self.captures, self.findings = captures, Findings()
         self._arrays: dict[int, tuple[int, Any]] = {}
         self._scalars: dict[str, list[Any]] = defaultdict(list)
+        self._slots: dict[Hashable, list[Slot]] = defaultdict(list)
 
     @property
     def captured(self) -> Captured:
@@ -188,8 +192,11 @@ class Reader:
         if stays or not self.captures or (value.dtype.kind in "iu" and use.startswith(_INDEXING)):
             return Constant((literal.aval, value.tobytes()), Aside(literal.val))
         scalars = self._scalars[value.dtype.name]
-        scalars.append(value)
-        return Slot(value.dtype.name, len(scalars) - 1)
+        equal = self._slots[use, value.dtype, value.tobytes()]
+        if len(equal) < _SLOTS_PER_NUMBER:
+            equal.append(Slot(value.dtype.name, len(scalars)))
+            scalars.append(value)
+        return equal[-1]
 
     def _step(self, equation: Any, operands: tuple[Operand, ...]) -> Step:
         name, params = equation.primitive.name, equation.params

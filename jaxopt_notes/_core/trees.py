@@ -13,6 +13,9 @@ import numpy as np
 Tree = Any
 Path = jax.tree_util.KeyPath
 
+SMALL_LEAF = 1024
+"""Copying a larger leaf into a vector costs more than the operations that it saves."""
+
 
 def is_none(leaf: Any) -> bool:
     return leaf is None
@@ -211,6 +214,14 @@ def total(tree: Tree) -> jax.Array:
 def dot(a: Tree, b: Tree) -> jax.Array:
     """The real inner product."""
     return total(each(lambda x, y: (x.conj() * y).real, a, b))
+
+
+def joined(tree: Tree) -> list[jax.Array]:
+    """The numbers of a tree, with its small leaves as one vector, to reduce in few operations."""
+    leaves = jax.tree.leaves(tree)
+    small = [jax.lax.reshape(x, (x.size,)) for x in leaves if x.size <= SMALL_LEAF]
+    large = [x for x in leaves if x.size > SMALL_LEAF]
+    return [*large, jnp.concatenate(small)] if small else large
 
 
 def all_finite(tree: Tree) -> jax.Array:

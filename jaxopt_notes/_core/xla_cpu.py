@@ -29,6 +29,13 @@ def has_free_loops() -> bool:
     return is_in_use()
 
 
+def only_if(flag: jax.Array, compute: Callable[[], jax.Array], zero: jax.Array) -> jax.Array:
+    """``compute()`` or ``zero``. A branch costs a CPU nothing, and other devices a wait."""
+    if is_in_use():
+        return jax.lax.cond(flag, compute, lambda: zero)
+    return jnp.where(flag, compute(), zero)
+
+
 def hidden_range(count: int, vector: jax.Array) -> list[Any]:
     """0, 1, …, count − 1, where XLA cannot see that they are constants.
 

@@ -14,7 +14,7 @@ from jaxopt_notes._objective.batches import Batches, rows_in
 from jaxopt_notes._objective.means import Need
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.training import steps
-from jaxopt_notes.training.chunks import rotated, unrotated
+from jaxopt_notes.training.chunks import stepped, stepping
 from jaxopt_notes.training.state import Job, Model, Progress
 from jaxopt_notes.training.steps import Gradient
 
@@ -38,7 +38,7 @@ def step(jobs: list[Job], progress: Progress, batches: list[Tree]) -> Progress:
     total = _nothing(plain, progress.model)
     for index, (job, batch, share) in enumerate(parts):
         total = in_place(_add_gradient, job)(total, progress, batch, share, weights, index)
-    return rotated(in_place(_update, plain), progress, total)
+    return stepped(plain, in_place(stepping, plain, _update, None), progress, total)
 
 
 @compiled
@@ -72,9 +72,8 @@ def _add_gradient(
     return job.layout.like_params(Gradient(grads, averages, total.rows + found.rows, found.states))
 
 
-def _update(job: Job, donated: Progress, model: Model, total: Gradient) -> Progress:
+def _update(job: Job, _: None, progress: Progress, total: Gradient) -> Progress:
     def refuse(params: Tree, full_value_fn: Any = None) -> NoReturn:
         raise ValueError(_REFUSAL.format("the optimizer calls the loss"))
 
-    progress = steps.update(job, unrotated(donated, model), total, value_fn=refuse)
-    return progress._replace(previous=None).placed(job.layout)  # type: ignore[arg-type]
+    return steps.update(job, progress, total, value_fn=refuse).placed(job.layout)

@@ -112,11 +112,11 @@ class Chunks:
     def __init__(self, job: Job, columns: Columns | None = None, possible: Any = None) -> None:
         """``possible`` has 1 for whatever a segment may hold."""
         self._columns, self._possible = (*(columns or {}).items(),), possible
+        self._job = job
         self._bound = functools.cache(lambda fn, *options: in_place(fn, job, *options))
 
     def step(self, progress: Progress, short: bool = False, block: Any = None) -> Progress:
-        """One step, which writes over the model before last. So the last stays without a copy."""
-        return rotated(self._bound(_one_step, short), progress, block)
+        return stepped(self._job, self._bound(stepping, _step_on, short), progress, block)
 
     def steps(self, progress: Progress, count: int, block: Any = None) -> Progress:
         if xla_cpu.has_free_loops():
@@ -141,18 +141,25 @@ def _without_bulk(progress: Progress) -> tuple[Progress, dict[str, Any]]:
     return progress._replace(**dict.fromkeys(bulk)), bulk
 
 
-def rotated(program: Callable[..., Progress], progress: Progress, *others: Any) -> Progress:
-    """Call a program that starts with ``unrotated`` and ends without ``previous``."""
+def stepped(job: Job, program: Callable[..., Progress], progress: Progress, given: Any) -> Progress:
+    """Call a compiled ``stepping``. A large model gives it the buffers of the model before last."""
+    if job.is_small:
+        return program(progress, None, given)
     donated = progress._replace(model=progress.previous, previous=None)  # type: ignore[arg-type]
-    return program(donated, progress.model, *others)._replace(previous=progress.model)
+    return program(donated, progress.model, given)._replace(previous=progress.model)
 
 
-def unrotated(donated: Progress, model: Model) -> Progress:
-    return donated._replace(model=model, previous=donated.model)
+def stepping(
+    job: Job, fn: Any, option: Any, donated: Progress, model: Model, given: Any
+) -> Progress:
+    if job.is_small:
+        return fn(job, option, donated, given)
+    progress = donated._replace(model=model, previous=donated.model)
+    return fn(job, option, progress, given)._replace(previous=None)
 
 
-def _one_step(job: Job, short: bool, donated: Progress, model: Model, block: Any) -> Progress:
-    return _step(job, short, block, 0, unrotated(donated, model))._replace(previous=None)  # type: ignore[arg-type]
+def _step_on(job: Job, short: bool, progress: Progress, block: Any) -> Progress:
+    return _step(job, short, block, 0, progress)
 
 
 def _any_steps(job: Job, progress: Progress, block: Any, count: Any) -> Progress:

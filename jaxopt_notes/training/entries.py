@@ -24,17 +24,17 @@ def record(job: Job, progress: Progress, scores: Entry | None = None) -> tuple[P
     model, position = progress.evaluated, progress.position
     if scores is None:
         scores = {} if job.scores is None else scores_of(job.scores.with_model(*model[:2]))
-    (steps, rows), sums = progress.tally.sums[:2], progress.tally.sums[2:]
+    (norms, rows), sums = progress.tally.sums[:2], progress.tally.sums[2:]
     squares = progress.tally.squares.sum()
     finite = (
         progress.finite
-        & (steps > 0)
-        & trees.all_finite(trees.float_arrays(model.narrowed(job.dtypes)))
+        & (rows > 0)
+        & trees.all_finite(trees.joined(trees.float_arrays(model.narrowed(job.dtypes))))
     )
     names = ["train_loss", *(f"metrics/{name}" for name in job.tallied)]
     entry = {
         "step": jnp.where(finite, position.steps, -1),
-        "gradient_norm": trees.sqrt(squares / trees.nonzero(steps)),
+        "gradient_norm": trees.sqrt(squares / trees.nonzero(norms)),
         "learning_rate": learning_rate_at(job.optimizer, position.steps - 1),
         **dict(zip(names, sums / trees.nonzero(rows), strict=True)),
         **_eigenvalues(job, model),

@@ -123,6 +123,7 @@ def fit(
         eigenvalues=eigenvalues,
         mesh=mesh,
         seed=seed,
+        packing=checkpoint is None,  # so that a stored state mirrors the parameters
     )
     return execute(plan, progress, callback, checkpoint, checkpoint_every, resume)
 

@@ -23,7 +23,7 @@ class History(NamedTuple):
     train_loss: Any
     """The mean over all rows of the loss met since the entry before, without the penalty."""
     gradient_norm: Any
-    """The root mean square, over those steps, of the norm of the batch's gradient."""
+    """The root mean square of the norm of the batch's gradient, at every eighth step."""
     learning_rate: Any
     """At the last of them; NaN if the optimizer is optax's or has several."""
     smallest_eigenvalue: Any

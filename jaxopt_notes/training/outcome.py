@@ -11,11 +11,12 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.training.history import History
+from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.state import Job, Model, Progress, is_running
 from jaxopt_notes.training.steps import last_good
+from jaxopt_notes.transforms.packing import unpacked
 
 
 def _select(flag: Any, yes: Any, no: Any) -> Tree:
@@ -32,7 +33,7 @@ def _salvaged(job: Job, progress: Progress, start: Model) -> Model:
     def finite(x: jax.Array, seen: jax.Array, first: jax.Array) -> jax.Array:
         return jnp.where(jnp.isfinite(seen), x, first.astype(x.dtype)) if trees.is_float(x) else x
 
-    model = Model(*last_good(progress)[:2])
+    model = Model(*last_good(job, progress)[:2])
     return job.layout.like_params(each(finite, model, model.narrowed(job.dtypes), start))
 
 
@@ -70,10 +71,12 @@ def run_of(
     )
 
 
-def handed_back(run: Run, objective: Objective) -> Run:
-    """With the model as the user wrote it."""
-    params, state = (
-        objective.whole(*run.params[:2]),
-        objective.layout.handed_back(run.optimizer_state),
+def handed_back(run: Run, plan: Plan) -> Run:
+    """With the model as the user wrote it, and the state as the user's optimizer has it."""
+    state = run.optimizer_state
+    if plan.job.is_packed and state is not None:
+        state = unpacked(state, run.params.params)
+    params = plan.objective.whole(*run.params[:2])
+    return dataclasses.replace(
+        run, params=params, optimizer_state=plan.job.layout.handed_back(state)
     )
-    return dataclasses.replace(run, params=params, optimizer_state=state)

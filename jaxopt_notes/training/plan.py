@@ -26,11 +26,12 @@ from jaxopt_notes.training.state import Job, Model
 from jaxopt_notes.training.timetable import NEVER, Epoch, Timetable
 from jaxopt_notes.transforms import Transformation, proximal
 from jaxopt_notes.transforms.captures import frozen_leaves, traced_link
+from jaxopt_notes.transforms.packing import packed_if_faster
 from jaxopt_notes.transforms.rules import Role
 from jaxopt_notes.transforms.value import Link, rule_of
 
 _DEFAULT_EPOCHS = 20
-_SMALL_MODEL = 100_000  # numbers; for a larger one, a step takes longer than calling it
+_SMALL_MODEL = 500_000  # numbers; for a larger one, a step takes longer than calling it
 
 
 class Plan(NamedTuple):
@@ -51,11 +52,6 @@ class Plan(NamedTuple):
     @property
     def is_streamed(self) -> bool:
         return self.stream is not None or self.scores is not None
-
-    @property
-    def is_small(self) -> bool:
-        leaves = jax.tree.leaves((self.start.params, self.objective.source.fixed))
-        return sum(x.size for x in leaves if trees.is_array(x)) <= _SMALL_MODEL
 
     @property
     def validation_rows(self) -> Any:
@@ -88,6 +84,7 @@ def make_plan(
     eigenvalues: bool = False,
     mesh: Mesh | None = None,
     seed: Seed = 0,
+    packing: bool = True,
     lengths: tuple[Collection[int], Collection[int]] = ((), ()),
 ) -> Plan:
     """The plan for ``fit``'s arguments.
@@ -136,13 +133,17 @@ def make_plan(
         scoring = scoring.over(placed(held, read.layout))
     scores = _for_job(scoring) if scoring and not scored else None
     columns = monitoring.columns(own, metrics, scores, validation is not None, bool(eigenvalues))
+    is_packed = packing and optimizer_state is None and mesh is None
+    running = packed_if_faster(link, read.params) if is_packed else link
     job = Job(
         objective=training,
-        optimizer=link,
+        optimizer=running,
+        is_packed=running is not link,
         dtypes=read.source.dtypes,
         key=key,
         batch_size=None if stream else read.batches.size,
         drop_last=bool(drop_last),
+        is_small=_is_small(read),
         tallied=own if validation is None else (),
         scores=scores,
         curvature=_for_job(read.changed(mode=Mode.ANALYSIS, output=scalar))
@@ -206,6 +207,11 @@ def _in_memory(
             weights = _weights(objective, key if objective.takes_key else None)
         objective = dataclasses.replace(objective, weights=weights)
     return objective.over(batches.resized(batches.size * accumulate)).with_model(None, {})
+
+
+def _is_small(objective: Objective) -> bool:
+    leaves = jax.tree.leaves((objective.params, objective.source.fixed))
+    return sum(x.size for x in leaves if trees.is_array(x)) <= _SMALL_MODEL
 
 
 def _epoch(batches: Batches, rows: int, drop_last: bool) -> Epoch:

@@ -53,7 +53,8 @@ class Runner:
         self._validation_rows, self._called_off = plan.validation_rows, False
         if checkpoints is not None and (saved := checkpoints.resumed(progress)):
             progress, history, outcome = saved
-            table, self._validation_rows = history or table, np.int32(outcome["validation_rows"])
+            table = history or table
+            self._validation_rows = plan.validation_rows or np.int32(outcome["validation_rows"])
         self._progress, self._log = progress, Log(table)
         self._unfetched: list[tuple[Entry, range]] = []  # tables, and the entries that they hold
         self._fetch()
@@ -181,7 +182,7 @@ class Runner:
             run = dataclasses.replace(run, optimizer_state=None)
         if self._called_off:
             run = dataclasses.replace(run, stopped_early=np.True_)
-        return handed_back(run, self._plan.objective)
+        return handed_back(run, self._plan)
 
     @lenient
     def _judged(self, run: Run) -> Run:

@@ -1,5 +1,6 @@
 """Where batches come from. A source cuts the rest of a run into chunks of work."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable
@@ -11,7 +12,6 @@ import numpy as np
 
 from jaxopt_notes._core import xla_cpu
 from jaxopt_notes._core.compilation import compiled
-from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.batches import Batches, is_ragged, rows_in
 from jaxopt_notes.training import accumulation, chunks
 from jaxopt_notes.training.chunks import BLOCK, Chunks
@@ -23,6 +23,7 @@ from jaxopt_notes.training.timetable import Position, Segment
 
 _BYTES_PER_BLOCK = 2**17  # for larger batches, joining them costs more than a call for each
 _SHAPES_AT_HAND = 32
+_SAMPLED_ROWS = 64
 
 
 class Chunk(NamedTuple):
@@ -52,7 +53,7 @@ class InMemory:
     def __init__(self, plan: Plan) -> None:
         assert plan.epoch is not None
         self._job, self._timetable, self._epoch = plan.job, plan.timetable, plan.epoch
-        self._is_small, self._is_ordered = plan.is_small, False
+        self._is_small, self._is_ordered = plan.job.is_small, False
         batches, every = plan.job.objective.batches, plan.timetable.every
         has_short = len(batches.examples) > 1 and not plan.job.drop_last
         possible = Segment(int(plan.epoch.is_shuffled), 1, int(has_short), 1)
@@ -60,7 +61,7 @@ class InMemory:
         # Without free loops, only a run whose segments are all alike is worth their programs.
         period = plan.epoch.steps if every is None else None if plan.epoch.is_shuffled else every
         is_regular = period is not None and period <= BLOCK
-        fits = plan.is_small and plan.scores is None
+        fits = plan.job.is_small and plan.scores is None
         self._by_segments = fits and (is_regular or xla_cpu.has_free_loops())
 
     @property
@@ -109,15 +110,18 @@ class FromStream:
         assert plan.stream is not None
         self._plan, self._stream = plan, plan.stream
         self._groups: Groups | None = None  # the rest of the epoch
-        self._latest: list[Tree] = []
+        rows = rows_in(plan.stream.example) * plan.accumulate
+        self._recent = collections.deque[Group](maxlen=-(-_SAMPLED_ROWS // rows))
         self._chunks_for = functools.lru_cache(_SHAPES_AT_HAND)(self._new_chunks)
 
     @property
     def sample(self) -> tuple[Job, Batches] | None:
-        if not self._latest:
-            return None
-        return self._stream.job_for(self._plan.job, self._latest[:1]), Batches.of(
-            self._latest[0], None
+        firsts = [Group.of(group.batches[:1]) for group in self._recent]
+        alike = [group for group in firsts if group.shapes == firsts[-1].shapes]
+        return (
+            (self._stream.job_for(self._plan.job, alike[0].batches), _joined(alike))
+            if alike
+            else None
         )
 
     def _epoch(self, now: Position) -> Groups:
@@ -136,7 +140,7 @@ class FromStream:
                 raise ValueError("with drop_last, the stream has too few batches for one step")
             self._groups = None
             return Chunk(self._end_epoch, now._replace(epochs=now.epochs + 1, batches=0))
-        self._latest = first.batches
+        self._recent.append(first)
         if len(first.batches) > 1 and is_ragged(first.batches):
             jobs = [self._stream.job_for(self._plan.job, [batch]) for batch in first.batches]
             return Chunk(lambda x: (accumulation.step(jobs, x, first.batches), None), now.after(1))
@@ -147,14 +151,15 @@ class FromStream:
         block = [first]
         while len(block) < most and getattr(groups.peek(), "shapes", None) == first.shapes:
             block.append(groups.take())  # type: ignore[arg-type]
+        self._recent.extend(block[1:])
         return Chunk(functools.partial(_steps_on, programs, block, room), now.after(len(block)))
 
     def _new_chunks(self, _: Any) -> tuple[Chunks, int]:
         """For groups like the latest: their programs, and how many make a block."""
-        arrays = jax.tree.leaves(self._latest)
-        joins = self._plan.is_small and all(isinstance(x, np.ndarray) for x in arrays)
+        arrays = jax.tree.leaves(batches := self._recent[-1].batches)
+        joins = self._plan.job.is_small and all(isinstance(x, np.ndarray) for x in arrays)
         room = min(BLOCK, _BYTES_PER_BLOCK // max(sum(x.nbytes for x in arrays), 1)) if joins else 1
-        return Chunks(self._stream.job_for(self._plan.job, self._latest)), max(room, 1)
+        return Chunks(self._stream.job_for(self._plan.job, batches)), max(room, 1)
 
     def _end_epoch(self, progress: Progress) -> tuple[Progress, None]:
         position = _next_epoch(self._plan.job.layout, progress.position, progress.finite)

@@ -29,10 +29,12 @@ class Stopping(NamedTuple):
 class Job(NamedTuple):
     objective: Objective  # each of its batches is one step; of a stream it has none
     optimizer: Transformation
+    is_packed: bool  # by us, so that its state has to be unpacked for the user
     dtypes: Tree  # of the parameters, as the loss expects them
     key: jax.Array
     batch_size: int | None  # the most rows that the loss sees at once
     drop_last: bool
+    is_small: bool  # whether the model is, so that a call takes many steps
     tallied: tuple[str, ...]  # the loss's own metrics, unless validation measures them
     scores: Objective | None  # the validation loss and the metrics, from data in memory
     curvature: Objective | None  # whose eigenvalues are recorded
@@ -67,7 +69,7 @@ class Best(NamedTuple):
 class Tally(NamedTuple):
     """Sums over the steps since the last entry."""
 
-    sums: jax.Array  # the steps, their rows, and then by rows the loss and each of its metrics
+    sums: jax.Array  # the norms taken, the rows, and then by rows the loss and each of its metrics
     roundoff: jax.Array  # what rounding has added to those (Kahan, 1965)
     squares: jax.Array  # of the gradients' norms, in the layout's shares
 
@@ -87,7 +89,7 @@ class Progress(NamedTuple):
     order: jax.Array | None  # of the rows in this epoch
     initial_loss: jax.Array
     finite: jax.Array
-    rolled_back: jax.Array  # whether, after a failure, the last good model is back in ``model``
+    rolled_back: Any  # for a large model: whether the last good one is back in ``model``
 
     @property
     def evaluated(self) -> Model:
@@ -133,6 +135,6 @@ def start(job: Job, model: Model, optimizer: Any = None) -> Progress:
         order=jnp.zeros(batches.lengths[-1], np.int32) if is_shuffled else None,
         initial_loss=jnp.zeros(()),
         finite=jnp.array(True),
-        rolled_back=jnp.array(False),
+        rolled_back=None if job.is_small else jnp.array(False),
     )
     return jax.tree.map(jnp.copy, progress).placed(job.layout)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import trees, xla_cpu
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.batches import Batches, rows_in
 from jaxopt_notes._objective.objective import Objective
@@ -16,6 +17,8 @@ from jaxopt_notes.training.timetable import NEVER, Position
 from jaxopt_notes.transforms import apply_updates
 from jaxopt_notes.transforms.rules import Role
 from jaxopt_notes.transforms.value import rule_of
+
+_STEPS_PER_NORM = 8  # at every step, the gradient's norm would slow a CPU by a third or more
 
 FULL, SHORT = slice(-1, None), slice(-1)
 """Among the shapes of the batches."""
@@ -70,49 +73,68 @@ def step(job: Job, progress: Progress, batches: Batches, index: Any, short: bool
 
 
 def update(job: Job, progress: Progress, found: Gradient, **losses: Any) -> Progress:
-    """Apply a gradient. From the first failure on, the last good model is kept instead."""
+    """Apply a gradient, and keep the last model whose loss was finite."""
     model, grads, value = progress.model, found.grads, found.means[0]
     updates, optimizer = job.optimizer.update(
         grads, progress.optimizer, model.params, value=value, grad=grads, **losses
     )
-    moved = Model(apply_updates(model.params, updates), *found.states)
-    tally = _tallied(job, progress.tally, found)
+    states, tally = found.states, _tallied(job, progress, found)
+    finite = progress.finite & jnp.isfinite(value)
     if Role.GUARDED in rule_of(job.optimizer).role:
         # The optimizer decides what becomes of a bad batch, which leaves no other trace.
-        finite = progress.finite & trees.all_finite(model.params)
         is_good = jnp.isfinite(value) & jnp.isfinite(tally.squares).all()
-        states, tally = trees.choose(is_good, (found.states, tally), (model[1:], progress.tally))
-        moved = Model(moved.params, *states)
-    else:
-        finite = progress.finite & jnp.isfinite(value)
-        if not job.layout.split:  # or else the devices would have to agree
-            finite &= ~jnp.isnan(progress.tally.squares)  # the loss may not notice what that left
-    return progress._replace(
-        model=trees.choose(finite, moved, last_good(progress)),
-        previous=model,
+        states, tally = _choose(is_good, (states, tally), (model[1:], progress.tally))
+        finite = progress.finite & trees.all_finite(model.params)
+    return _moved(
+        job, progress, Model(apply_updates(model.params, updates), *states), finite
+    )._replace(
         optimizer=optimizer,
         tally=tally,
         position=_advanced(job, progress.position, finite),
         initial_loss=jnp.where(progress.position.steps == 0, value, progress.initial_loss),
         finite=finite,
-        rolled_back=~finite,
     )
 
 
-def last_good(progress: Progress) -> Model:
+def _moved(job: Job, progress: Progress, new: Model, finite: jax.Array) -> Progress:
+    """A small model is copied. A large one takes turns in two buffers, and so is never copied.
+
+    Its step writes over the model before last, so after a failure it has to write that again.
+    """
+    if job.is_small:
+        return progress._replace(
+            model=new, previous=_choose(finite, progress.model, progress.previous)
+        )
+    model = _choose(finite, new, last_good(job, progress))
+    return progress._replace(model=model, previous=progress.model, rolled_back=~finite)
+
+
+def last_good(job: Job, progress: Progress) -> Model:
     """The model to keep if the latest has failed."""
-    return trees.choose(progress.rolled_back, progress.model, progress.previous)
+    if job.is_small:
+        return progress.previous
+    return _choose(progress.rolled_back, progress.model, progress.previous)
 
 
-def _tallied(job: Job, tally: Tally, found: Gradient) -> Tally:
-    added = jnp.hstack([1, found.rows, found.rows * found.means]) - tally.roundoff
+def _choose(flag: jax.Array, yes: Tree, no: Tree) -> Tree:
+    """``jnp.where`` takes three times as long to trace."""
+    return jax.tree.map(functools.partial(jax.lax.select, flag), yes, no)
+
+
+def _tallied(job: Job, progress: Progress, found: Gradient) -> Tally:
+    tally, grads = progress.tally, jax.lax.stop_gradient(found.grads)
+    sampled = jax.lax.rem(progress.position.unrecorded, np.int32(_STEPS_PER_NORM)) == 0
+    added = jnp.hstack([sampled, found.rows, found.rows * found.means]) - tally.roundoff
     sums = tally.sums + added
-    squares = job.layout.shares(_sum_of_squares, jax.lax.stop_gradient(found.grads))
+    squares = xla_cpu.only_if(
+        sampled, lambda: job.layout.shares(_sum_of_squares, grads), jnp.zeros_like(tally.squares)
+    )
     return Tally(sums, (sums - tally.sums) - added, tally.squares + squares)
 
 
 def _sum_of_squares(tree: Tree) -> jax.Array:
-    return trees.dot(tree, tree).astype(float)
+    parts = trees.joined(tree)
+    return trees.dot(parts, parts).astype(float)
 
 
 def _advanced(job: Job, position: Position, taken: jax.Array) -> Position:

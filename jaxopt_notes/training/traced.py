@@ -26,8 +26,10 @@ _MOST_UNROLLED = 4  # stretches of equal segments, each of which holds a copy of
 
 def run_traced(plan: Plan) -> Run:
     given = plan.start, plan.optimizer_state, plan.validation_rows
-    run = _whole_run(plan.job, plan.timetable, plan.epoch, plan.columns, *given)
-    return handed_back(run, plan.objective)
+    run = _whole_run(
+        plan.job._replace(is_small=True), plan.timetable, plan.epoch, plan.columns, *given
+    )
+    return handed_back(run, plan)
 
 
 @compiled

@@ -15,8 +15,6 @@ from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.rules import Leaves, Role, Rule, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
-# Copying a larger leaf in and out costs more than the launches that it saves.
-_LARGEST_JOINED = 1024
 _FEWEST_IN_A_LOOP = 16
 
 
@@ -88,7 +86,7 @@ class Layout:
 
 
 def _is_small(leaf: Any) -> bool:
-    return leaf is not None and 0 < leaf.size <= _LARGEST_JOINED
+    return leaf is not None and 0 < leaf.size <= trees.SMALL_LEAF
 
 
 def _may_be_split(leaf: jax.Array) -> bool:
@@ -168,14 +166,27 @@ def packed(optimizer: Link) -> Rule:
 def packed_if_faster(optimizer: Link, params: Tree) -> Link:
     """``packed(optimizer)`` if that is exact and faster inside a compiled loop, else unchanged.
 
-    A loop hands over no buffers, so joining pays only for many tiny leaves with several memories.
+    It pays for many small leaves with several memories, and most of all in the time to compile.
     """
     arrays = trees.each(trees.widen, trees.float_arrays(params))
     layout = Layout(arrays, _sharded(arrays))
     sizes = [math.prod(layout.shapes[i]) for group in layout.groups.values() for i in group]
-    if len(sizes) < _FEWEST_IN_A_LOOP or np.mean(sizes) > _LARGEST_JOINED / 2:
+    if len(sizes) < _FEWEST_IN_A_LOOP:
         return optimizer
     return packed(optimizer) if "yes" in _gains(optimizer, layout.kinds()) else optimizer
+
+
+@compiled
+def unpacked(state: Packed, params: Tree) -> Any:
+    """The state that the optimizer would have had without ``packed``."""
+    layout = Layout(trees.each(trees.widen, params), state.sharded)
+
+    def is_bundle(node: Any) -> bool:
+        return isinstance(node, Bundle)
+
+    return jax.tree.map(
+        lambda x: layout.unpack(x) if is_bundle(x) else x, state.inner, is_leaf=is_bundle
+    )
 
 
 @compiled
@@ -185,4 +196,9 @@ def _gains(optimizer: Link, leaves: Leaves) -> dict[str, None]:
     if Role.ROUNDING in rule.role or rule.obstacle(leaves) is not None:
         return {}
     state = jax.eval_shape(rule.init, jax.ShapeDtypeStruct((2,), leaves[0].dtype))
-    return {"yes": None} if sum(x.shape == (2,) for x in jax.tree.leaves(state)) > 1 else {}
+    memories = sum(
+        x.shape == (2,)
+        for x in jax.tree.leaves(state, lambda x: isinstance(x, Packed))
+        if not isinstance(x, Packed)
+    )
+    return {"yes": None} if memories > 1 else {}

@@ -52,14 +52,14 @@ def migrated(about: dict[str, Any], arrays: Named) -> Saved:
         columns = ast.literal_eval(texts["kind of run"]["history"])
         groups["history"] = dict(zip(columns, np.asarray(arrays["history"]).T, strict=True))
         groups["history"]["step"] = np.linspace(0, steps - batches, epochs + 1, dtype=np.int32)[1:]
-    # The sums of data in memory were in shares of all rows, and only some norms were sampled.
+    # The sums of data in memory were in shares of all rows.
     rows = re.search(r"\[(\d+)", next(iter(texts["data set"].values()), ""))
     loss, weight = (x * (int(rows[1]) if rows else 1) for x in small[".losses"])
-    squares = small[".norms"][0] / max(small[".norms"][1], 1) * batches
+    squares, norms = small[".norms"]
     best = {"value": "loss", "entry": "epoch", "bar": "bar", "waited": "waited"}
     about = about | {
         "position": Position(steps, epochs, batches, batches, epochs)._asdict(),
-        "tally": {"sums": [batches, weight, loss], "roundoff": [0, 0, 0], "squares": squares},
+        "tally": {"sums": [norms, weight, loss], "roundoff": [0, 0, 0], "squares": squares},
         "best": {k: small[f".best.{old}"] for k, old in best.items()}
         if ".best.loss" in small
         else None,
