@@ -60,6 +60,7 @@ def networks():
     table("On the digits", "MLP", "Batch", "Epochs", "Warm", *PEER, "Stream", "Cold", *PEER)
     for sizes, batch_size, epochs in [
         ((64, 32, 10), 32, 35),
+        ((64, 32, 10), 32, 350),
         ((64, 32, 10), 1, 3),
         ((64, 32, 10), 1797, 200),
         ((64, 128, 128, 10), 32, 35),

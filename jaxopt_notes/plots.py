@@ -217,8 +217,8 @@ def learning_curves(run: Run, *, ax: Axes | None = None) -> Any:
     entries = [(_curve(ax, y, steps), name) for name, y in curves.items() if y is not None]
     _scale_losses(ax)
     if run.params_epoch != run.entries - 1:
-        point = entries[-1][0].get_xydata()[run.params_epoch]
-        entries.append((ax.scatter(*point, c="black", zorder=3), f"best {ax.get_xlabel()}"))
+        x, y = entries[-1][0].get_xydata()[run.params_epoch]
+        entries.append((ax.scatter(x, y, c="black", zorder=3), f"best {ax.get_xlabel()}"))
     _legend(ax, entries)
     return ax.figure
 

@@ -32,8 +32,8 @@ BODIES = {
 _RULES = "custom_jvp_call", "custom_vjp_call"
 _INDEXING = "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scan", "while", "cond"
 _CHEAP_POWERS = 2, 0.5, -0.5  # XLA replaces these by a product or a root, if it sees them
-# Equal layers share their compiled kernels only if they read the same slots. So a number that
-# recurs in like operations gets only this many, which is more than would be equal by chance.
+# A deep network repeats its constants in every layer. So a number that recurs in like operations
+# gets only this many slots, which is more than would be equal by chance.
 _SLOTS_PER_NUMBER = 4
 _LIBRARIES = (
     os.path.join(jax.__path__[0], "_src", ""),
@@ -116,12 +116,18 @@ class Program:
 
 class Captured(NamedTuple):
     arrays: list[Any]
-    scalars: dict[str, Any]  # one vector for each dtype
+    scalars: dict[str, Any]  # one vector for each dtype, or a list
 
     def at(self, slot: Slot) -> Any:
         if slot.dtype is None:
             return self.arrays[slot.position]
-        return jax.lax.index_in_dim(self.scalars[slot.dtype], slot.position, keepdims=False)
+        if isinstance(scalars := self.scalars[slot.dtype], list):
+            return scalars[slot.position]
+        return jax.lax.index_in_dim(scalars, slot.position, keepdims=False)
+
+    def apart(self) -> "Captured":
+        """With each scalar an array. That is slower to pass, but equal layers compile only once."""
+        return self._replace(scalars={dtype: [*x] for dtype, x in self.scalars.items()})
 
 
 @dataclasses.dataclass

@@ -82,7 +82,9 @@ def by_name(leaves: dict[str, Any], like: Tree, what: str) -> Tree:
             raise ValueError(
                 f"leaf '{name}' of {what} {shapes}; it is of another optimizer or model"
             )
-    return jax.tree.structure(like).unflatten(typed(leaves[k], x.dtype) for k, x in wanted.items())
+    return jax.tree.unflatten(
+        jax.tree.structure(like), (typed(leaves[k], x.dtype) for k, x in wanted.items())
+    )
 
 
 def each(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:

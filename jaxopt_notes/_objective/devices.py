@@ -95,9 +95,8 @@ class Layout:
 
         def own(part: Tree) -> jax.Array:
             pairs = zip(jax.tree.leaves(part), jax.tree.leaves(tree), strict=True)
-            return (
-                sum(fn(x) * (whole.size / max(x.size, 1)) for x, whole in pairs)[None] / mesh.size
-            )  # type: ignore[index]
+            shares = [fn(x) * (whole.size / max(x.size, 1) / mesh.size) for x, whole in pairs]
+            return jnp.stack(shares).sum(keepdims=True)
 
         parts = PartitionSpec(mesh.axis_names)
         return jax.shard_map(own, mesh=mesh, in_specs=(specs,), out_specs=parts, check_vma=False)(

@@ -149,7 +149,8 @@ class Objective:
 
     def on_device(self) -> "Objective":
         """For many calls, so that none has to send what the function captured again."""
-        return dataclasses.replace(self, function=placed(self.function, self.layout))
+        function = Traced(self.function.captured.apart(), self.function.forms)
+        return dataclasses.replace(self, function=placed(function, self.layout))
 
     def whole(self, moving: Tree, state: State | None = None) -> Tree:
         """The parameters as the user wrote them, and on the user's mesh."""

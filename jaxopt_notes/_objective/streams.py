@@ -40,11 +40,12 @@ class Stream(NamedTuple):
         name = f"a batch of {self.name}"
         if _is_plain(leaves):  # the whole check would take longer than a small model's step
             for x in leaves:
-                inputs.check_32_bits(x, name)
+                if x.itemsize > 4:
+                    inputs.check_32_bits(x, name)
         else:
             check_columns(batch, name, self.columns)
             leaves, structure = jax.tree.flatten(checked_rows(batch, name))
-        return structure.unflatten(map(_detached, leaves))
+        return jax.tree.unflatten(structure, map(_detached, leaves))
 
 
 def _is_plain(leaves: list[Any]) -> bool:

@@ -138,7 +138,8 @@ class Chunks:
 def _without_bulk(progress: Progress) -> tuple[Progress, dict[str, Any]]:
     """What an entry only reads is kept apart, since a call or a branch copies what it returns."""
     bulk = {name: getattr(progress, name) for name in ("model", "previous", "optimizer", "order")}
-    return progress._replace(**dict.fromkeys(bulk)), bulk
+    absent: dict[str, Any] = dict.fromkeys(bulk)
+    return progress._replace(**absent), bulk
 
 
 def stepped(job: Job, program: Callable[..., Progress], progress: Progress, given: Any) -> Progress:
@@ -152,6 +153,7 @@ def stepped(job: Job, program: Callable[..., Progress], progress: Progress, give
 def stepping(
     job: Job, fn: Any, option: Any, donated: Progress, model: Model, given: Any
 ) -> Progress:
+    """``fn(job, option, progress, given)``, for the arguments that ``stepped`` passes."""
     if job.is_small:
         return fn(job, option, donated, given)
     progress = donated._replace(model=model, previous=donated.model)
@@ -184,4 +186,4 @@ def _any_segments(job: Job, columns: Any, possible: Segment, progress: Progress,
 
 def _record(job: Job, rest: Progress, bulk: dict[str, Any], scores: Any) -> tuple[Progress, Entry]:
     progress, entry = entries.record(job, rest._replace(**bulk), scores)
-    return progress._replace(**dict.fromkeys(bulk)).placed(job.layout), entry
+    return _without_bulk(progress)[0].placed(job.layout), entry

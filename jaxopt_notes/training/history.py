@@ -63,14 +63,10 @@ class Log:
     def extend(self, table: dict[str, np.ndarray]) -> None:
         """A column has NaN wherever it was not measured."""
         start, end = self._length, self._length + len(table["step"])
-        for name in self._columns.keys() | table.keys():
-            column = self._columns.get(name)
-            if column is None or len(column) < end:
-                grown = np.full(
-                    2 * end, -1 if name == "step" else np.nan, table.get(name, column).dtype
-                )  # type: ignore[union-attr]
-                if column is not None:
-                    grown[:start] = column[:start]
+        for name, like in (table | self._columns).items():
+            if name not in self._columns or len(like) < end:
+                grown = np.full(2 * end, -1 if name == "step" else np.nan, like.dtype)
+                grown[:start] = self._columns.get(name, grown)[:start]
                 self._columns[name] = grown
             if name in table:
                 self._columns[name][start:end] = table[name]

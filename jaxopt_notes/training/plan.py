@@ -133,7 +133,8 @@ def make_plan(
         scoring = scoring.over(placed(held, read.layout))
     scores = _for_job(scoring) if scoring and not scored else None
     columns = monitoring.columns(own, metrics, scores, validation is not None, bool(eigenvalues))
-    is_packed = packing and optimizer_state is None and mesh is None
+    is_small = _is_small(read)
+    is_packed = packing and is_small and optimizer_state is None and mesh is None
     running = packed_if_faster(link, read.params) if is_packed else link
     job = Job(
         objective=training,
@@ -143,7 +144,7 @@ def make_plan(
         key=key,
         batch_size=None if stream else read.batches.size,
         drop_last=bool(drop_last),
-        is_small=_is_small(read),
+        is_small=is_small,
         tallied=own if validation is None else (),
         scores=scores,
         curvature=_for_job(read.changed(mode=Mode.ANALYSIS, output=scalar))

@@ -29,6 +29,7 @@ from jaxopt_notes.training.state import Progress, is_running
 from jaxopt_notes.training.timetable import Position
 
 _SECONDS_PER_ROUND = 0.25
+_GROWTH = 64  # from round to round, since a short one may have met no validation
 _MOST_STEPS = 2**24
 
 _scores_on = compiled(entries.scores_of)
@@ -56,6 +57,7 @@ class Runner:
             table = history or table
             self._validation_rows = plan.validation_rows or np.int32(outcome["validation_rows"])
         self._progress, self._log = progress, Log(table)
+        self._position = Position()
         self._unfetched: list[tuple[Entry, range]] = []  # tables, and the entries that they hold
         self._fetch()
 
@@ -77,7 +79,7 @@ class Runner:
             began, before = time.perf_counter(), self._position
             self._guarded_round(steps)
             rate = max(self._position.steps - before.steps, 1) / (time.perf_counter() - began)
-            steps = int(min(max(1, rate * _SECONDS_PER_ROUND), _MOST_STEPS))
+            steps = int(min(max(1, rate * _SECONDS_PER_ROUND), _GROWTH * steps, _MOST_STEPS))
             due = self._checkpoints is not None and self._checkpoints.is_due(before, self._position)
             steps, due, stop, off = agreed(steps, due, self._interrupt.is_set(), self._called_off)  # type: ignore[assignment]
             self._called_off = bool(off)
@@ -119,7 +121,7 @@ class Runner:
                 )
                 self._progress, table = chunk.run(self._progress)
                 self._position = chunk.end
-                if table is not None:
+                if table is not None and chunk.end.entries > now.entries:
                     self._unfetched.append((table, range(now.entries, chunk.end.entries)))
             else:
                 break
@@ -149,13 +151,8 @@ class Runner:
         self._position = Position(*map(int, now.position))
         self._is_finite, self._is_running = bool(now.finite), bool(is_running(self._job, now))
         for table, numbers in self._unfetched:
-            found = (
-                {k: np.take(np.asarray(x), numbers, mode="wrap") for k, x in table.items()}
-                if numbers
-                else {}
-            )
-            if found:
-                self._log.extend({name: x[found["step"] >= 0] for name, x in found.items()})
+            found = {k: np.take(np.asarray(x), numbers, mode="wrap") for k, x in table.items()}
+            self._log.extend({name: x[found["step"] >= 0] for name, x in found.items()})
         self._unfetched.clear()
 
     def _on_host(self) -> Progress:
@@ -196,7 +193,7 @@ class Runner:
     def _has_diverged(self, run: Run) -> bool:
         if not divergence.has_grown(float(run.train_loss), float(run.initial_loss)):
             return False
-        best, sample = self._progress.best, self._source.sample
+        best, sample = self._progress.best, self._source.sample()
         final = _evaluated(self._progress) if best is None else best.model
         return sample is None or bool(
             divergence.has_diverged(*sample, self._plan.start.params, final)

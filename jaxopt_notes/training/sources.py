@@ -21,7 +21,7 @@ from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.state import Job, Progress
 from jaxopt_notes.training.timetable import Position, Segment
 
-_BYTES_PER_BLOCK = 2**17  # for larger batches, joining them costs more than a call for each
+_BYTES_PER_BLOCK = 2**18  # for larger batches, joining them costs more than a call for each
 _SHAPES_AT_HAND = 32
 _SAMPLED_ROWS = 64
 
@@ -40,7 +40,6 @@ class Source(Protocol):
     def prefetch(self, now: Position) -> None:
         """Use the time in which the device is busy."""
 
-    @property
     def sample(self) -> tuple[Job, Batches] | None:
         """Some of the data, and the job that can read it."""
 
@@ -49,47 +48,52 @@ def source_of(plan: Plan) -> Source:
     return InMemory(plan) if plan.stream is None else FromStream(plan)
 
 
+def _longest(job: Job, steps: int) -> int:
+    """The most steps in a chunk. Where each length needs its own program, timing has no say."""
+    if not job.is_small:
+        return 1
+    return steps if xla_cpu.has_free_loops() else BLOCK
+
+
 class InMemory:
     def __init__(self, plan: Plan) -> None:
         assert plan.epoch is not None
         self._job, self._timetable, self._epoch = plan.job, plan.timetable, plan.epoch
-        self._is_small, self._is_ordered = plan.job.is_small, False
-        batches, every = plan.job.objective.batches, plan.timetable.every
-        has_short = len(batches.examples) > 1 and not plan.job.drop_last
+        has_short = len(plan.job.objective.batches.examples) > 1 and not plan.job.drop_last
         possible = Segment(int(plan.epoch.is_shuffled), 1, int(has_short), 1)
         self._chunks = Chunks(plan.job, plan.columns, possible)
-        # Without free loops, only a run whose segments are all alike is worth their programs.
-        period = plan.epoch.steps if every is None else None if plan.epoch.is_shuffled else every
-        is_regular = period is not None and period <= BLOCK
-        fits = plan.job.is_small and plan.scores is None
-        self._by_segments = fits and (is_regular or xla_cpu.has_free_loops())
+        self._lacks_order = plan.epoch.is_shuffled  # as it may, if resumed within an epoch
+        can_record = plan.job.is_small and plan.scores is None
+        self._by_segments = can_record and (xla_cpu.has_free_loops() or self._is_regular)
 
     @property
+    def _is_regular(self) -> bool:
+        """Whether all segments are short and alike, so that few programs serve them."""
+        if self._timetable.every is None:
+            return self._epoch.steps <= BLOCK
+        return self._timetable.every <= BLOCK and not self._epoch.is_shuffled
+
     def sample(self) -> tuple[Job, Batches]:
         return self._job, self._job.objective.batches
 
     def prefetch(self, now: Position) -> None:
-        pass
+        """The data is on the device already."""
 
     def next_chunk(self, now: Position, steps: int, entries: int) -> Chunk:
-        if self._epoch.is_shuffled and now.batches and not self._is_ordered:  # it was resumed
-            self._is_ordered = True
+        lacks_order, self._lacks_order = self._lacks_order and now.batches, False
+        if lacks_order:
             return Chunk(lambda progress: (self._shuffled(progress), None), now)
-        self._is_ordered = True
-        longest = 1 if not self._is_small else steps if xla_cpu.has_free_loops() else BLOCK
+        longest = _longest(self._job, steps)
         segments = self._timetable.segments(now, self._epoch, longest)
         counts, end = next(segments)
         if not self._by_segments:
-            return Chunk(
-                functools.partial(self._steps, counts), now.after(counts.steps, self._epoch.steps)
-            )
-        most = min(longest // counts.steps, entries if counts.records else longest)
-        alike = itertools.takewhile(lambda x: x[0] == counts, itertools.islice(segments, most - 1))
-        ends = [end, *(position for _, position in alike)]
-        times = len(ends) if xla_cpu.has_free_loops() or len(ends) == BLOCK // counts.steps else 1
-        return Chunk(
-            lambda progress: self._chunks.segments(progress, counts, times), ends[times - 1]
-        )
+            end = now.after(counts.steps, self._epoch.steps)
+            return Chunk(functools.partial(self._steps, counts), end)
+        most = longest // counts.steps
+        following = itertools.islice(segments, (min(most, entries) if counts.records else most) - 1)
+        ends = [end, *(x for _, x in itertools.takewhile(lambda x: x[0] == counts, following))]
+        times = len(ends) if xla_cpu.has_free_loops() or len(ends) == most else 1
+        return Chunk(lambda x: self._chunks.segments(x, counts, times), ends[times - 1])
 
     def _shuffled(self, progress: Progress) -> Progress:
         return progress._replace(order=chunks.order(self._job, progress.position.epochs))
@@ -97,7 +101,11 @@ class InMemory:
     def _steps(self, counts: Segment, progress: Progress) -> tuple[Progress, None]:
         if counts.shuffles:
             progress = self._shuffled(progress)
-        if counts.full == BLOCK or (counts.full and self._is_small and xla_cpu.has_free_loops()):
+        if (
+            counts.full
+            and self._job.is_small
+            and (counts.full == BLOCK or xla_cpu.has_free_loops())
+        ):
             progress = self._chunks.steps(progress, counts.full)
         else:
             for _ in range(counts.full):
@@ -114,15 +122,12 @@ class FromStream:
         self._recent = collections.deque[Group](maxlen=-(-_SAMPLED_ROWS // rows))
         self._chunks_for = functools.lru_cache(_SHAPES_AT_HAND)(self._new_chunks)
 
-    @property
     def sample(self) -> tuple[Job, Batches] | None:
+        if not self._recent:
+            return None
         firsts = [Group.of(group.batches[:1]) for group in self._recent]
         alike = [group for group in firsts if group.shapes == firsts[-1].shapes]
-        return (
-            (self._stream.job_for(self._plan.job, alike[0].batches), _joined(alike))
-            if alike
-            else None
-        )
+        return self._stream.job_for(self._plan.job, alike[0].batches), _joined(alike)
 
     def _epoch(self, now: Position) -> Groups:
         if self._groups is None:
@@ -145,9 +150,7 @@ class FromStream:
             jobs = [self._stream.job_for(self._plan.job, [batch]) for batch in first.batches]
             return Chunk(lambda x: (accumulation.step(jobs, x, first.batches), None), now.after(1))
         programs, room = self._chunks_for(first.shapes)
-        most = min(
-            room, self._plan.timetable.room(now), steps if xla_cpu.has_free_loops() else room
-        )
+        most = min(room, self._plan.timetable.room(now), _longest(self._plan.job, steps))
         block = [first]
         while len(block) < most and getattr(groups.peek(), "shapes", None) == first.shapes:
             block.append(groups.take())  # type: ignore[arg-type]

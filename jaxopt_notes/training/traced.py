@@ -25,6 +25,7 @@ _MOST_UNROLLED = 4  # stretches of equal segments, each of which holds a copy of
 
 
 def run_traced(plan: Plan) -> Run:
+    assert plan.epoch is not None
     given = plan.start, plan.optimizer_state, plan.validation_rows
     run = _whole_run(
         plan.job._replace(is_small=True), plan.timetable, plan.epoch, plan.columns, *given
@@ -60,7 +61,7 @@ def _whole_run(
 
 
 def _irregular(job: Job, segments: np.ndarray, carry: Any) -> Any:
-    def turn(carry: Any, counts: jax.Array) -> tuple[Any, None]:
+    def turn(carry: Any, counts: Any) -> tuple[Any, None]:
         ranges = zip(counts, segments.min(0).tolist(), segments.max(0).tolist(), strict=True)
         bounded = (most if least == most else AtMost(count, most) for count, least, most in ranges)
         return chunks.segment(job, Segment(*bounded), *carry), None

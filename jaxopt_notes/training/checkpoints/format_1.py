@@ -101,8 +101,9 @@ def adopted(saved: Saved, plan: Plan) -> str | None:
         if name in leaves and name not in plan.start.state
     }
     is_frozen = [name in frozen for name in leaves]
-    held = jax.tree.structure(given).unflatten(
-        x if ok else None for x, ok in zip(leaves.values(), is_frozen, strict=True)
+    held = jax.tree.unflatten(
+        jax.tree.structure(given),
+        (x if ok else None for x, ok in zip(leaves.values(), is_frozen, strict=True)),
     )
     params = trees.merge(plan.start.params, held)
     for group in "params", "best_params", "optimizer":

@@ -44,7 +44,7 @@ def of(plan: Plan, stored: Identity | None = None) -> Identity:
         if stored and len(stored["example"] or ()) == len(example):
             example = stored["example"]
         objective = plan.stream.traced(
-            [structure.unflatten(jax.ShapeDtypeStruct(*x) for x in example)]
+            [jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in example])]
         )
     validation = {"its kind": "a stream" if "validation_loss" in plan.columns else "none"}
     if job.scores is not None and "validation_loss" in plan.columns:

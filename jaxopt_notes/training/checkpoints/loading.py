@@ -76,4 +76,6 @@ def _filled(like: Tree, stored: Named, saved: Saved) -> Tree:
         is_spread = isinstance(x, jax.Array) and len(x.devices()) > 1
         return jax.device_put(found[name], x.sharding if is_spread else None)
 
-    return models.tied(jax.tree.structure(like).unflatten(map(placed, leaves, leaves.values())))
+    return models.tied(
+        jax.tree.unflatten(jax.tree.structure(like), (map(placed, leaves, leaves.values())))
+    )
