@@ -36,6 +36,8 @@ class Status(enum.IntEnum):
     """No point was found that meets the constraints, and no nearby point comes closer."""
     INTERRUPTED = 7
     """Ctrl-C was pressed."""
+    PLATEAU = 8
+    """The function levels off, so no minimum is singled out: it may lie elsewhere, or nowhere."""
 
 
 class HasStatus:

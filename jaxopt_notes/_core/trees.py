@@ -158,12 +158,12 @@ def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[ja
 
 
 @jax.custom_jvp
-def valued(expression: jax.Array, value: jax.Array) -> jax.Array:
+def straight_through(expression: jax.Array, value: jax.Array) -> jax.Array:
     """``value``, with the derivatives of ``expression``."""
     return value
 
 
-valued.defjvp(lambda primals, tangents: (valued(*primals), tangents[0]))
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
 
 
 def scrambled(x: jax.Array) -> jax.Array:

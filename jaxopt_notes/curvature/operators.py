@@ -20,13 +20,10 @@ from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import spectra
-from jaxopt_notes.linalg.dense import matrix_of
+from jaxopt_notes.linalg.dense import QUICK, is_dense, matrix_of
 from jaxopt_notes.linalg.eigen import SIGNS, Which
 
 Method = Literal["auto", "dense", "lanczos"]
-
-SMALL = 128
-"""Up to this many parameters, the dense matrix is quicker than iteration, and exact."""
 
 
 def check_dense_fits(objective: Objective, max_bytes: float) -> None:
@@ -36,10 +33,10 @@ def check_dense_fits(objective: Objective, max_bytes: float) -> None:
 
 def takes_dense_path(objective: Objective, method: Method, limit: int, max_bytes: float) -> bool:
     checks.one_of("method", method, ("auto", "dense", "lanczos"))
-    is_dense = method == "dense" or (method == "auto" and objective.size <= limit)
-    if is_dense:
+    dense = method == "dense" or (method == "auto" and is_dense(objective.size, limit))
+    if dense:
         check_dense_fits(objective, max_bytes)
-    return is_dense
+    return dense
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +117,7 @@ class Curvature:
             None if tolerance is None else checks.non_negative("tolerance", tolerance),
             count("max_products", max_products, minimum=k),
             int(max_bytes),
-            takes_dense_path(self.objective, method, max(SMALL, 6 * k), max_bytes),
+            takes_dense_path(self.objective, method, max(QUICK, 6 * k), max_bytes),
             as_key("seed", seed),
         )
 
@@ -134,18 +131,18 @@ class Curvature:
         >>> print(jn.hessian(lambda x: x @ x, jnp.zeros(2)).density().nodes)
         [2. 2.]
         """
-        is_dense = takes_dense_path(self.objective, method, SMALL, MAX_BYTES)
+        dense = takes_dense_path(self.objective, method, QUICK, MAX_BYTES)
         counts = count("steps", steps), count("probes", probes)
-        return spectra.density(self.objective, *counts, is_dense, as_key("seed", seed))
+        return spectra.density(self.objective, *counts, dense, as_key("seed", seed))
 
-    def diagonal(self, probes: int = SMALL, *, seed: Seed = 0) -> spectra.Estimate:
+    def diagonal(self, probes: int = QUICK, *, seed: Seed = 0) -> spectra.Estimate:
         """The diagonal as a tree: the mean of z·Hz over random signs z, with standard errors.
 
         It is exact if there are no more parameters than probes.
         """
         return self._probed(probes, seed)[0]
 
-    def trace(self, probes: int = SMALL, *, seed: Seed = 0) -> spectra.Estimate:
+    def trace(self, probes: int = QUICK, *, seed: Seed = 0) -> spectra.Estimate:
         """The trace: the mean of zᵀHz over random signs z (Hutchinson, 1989). See ``diagonal``.
 
         >>> jn.hessian(lambda x: x @ x, jnp.zeros(1000)).trace()
@@ -155,8 +152,8 @@ class Curvature:
 
     def _probed(self, probes: int, seed: Seed) -> tuple[spectra.Estimate, spectra.Estimate]:
         probes = count("probes", probes, minimum=2)
-        is_dense = takes_dense_path(self.objective, "auto", probes, MAX_BYTES)
-        return spectra.diagonal_and_trace(self.objective, probes, is_dense, as_key("seed", seed))
+        dense = takes_dense_path(self.objective, "auto", probes, MAX_BYTES)
+        return spectra.diagonal_and_trace(self.objective, probes, dense, as_key("seed", seed))
 
 
 @analysis

@@ -13,13 +13,19 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature.certify import certify
 from jaxopt_notes.curvature.classification import report
 from jaxopt_notes.curvature.critical import Kind, Point
-from jaxopt_notes.curvature.evidence import Spectrum, Standard
 from jaxopt_notes.curvature.operators import check_dense_fits
+from jaxopt_notes.curvature.probing import Sample
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg import eigen, newton
+from jaxopt_notes.linalg.dense import equilibrate, matrix_of
+from jaxopt_notes.linalg.newton import NewtonSystem
 
 _STEPS_PER_START = 100
-_FARTHEST = 1e3  # times max(1, ‖x0‖): a climb that gets this far has left the landscape
+_FIRST_TRUST = 0.1
+_FARTHEST = 1e3  # in the units of the search: a climb that gets this far has left the landscape
 
 
 @result
@@ -80,9 +86,16 @@ def find_critical_point(
 
 
 class _Place(NamedTuple):
+    """A point, with the Hessian's eigenpairs in the units of the search."""
+
     x: jax.Array
-    spectrum: Spectrum
-    distance: jax.Array  # the length of the Newton step, in radii of stationarity
+    values: jax.Array
+    vectors: jax.Array
+    slopes: jax.Array  # the gradient in their basis
+    zero: jax.Array
+    index: jax.Array
+    stationary: jax.Array
+    gain: jax.Array
 
 
 class _Walk(NamedTuple):
@@ -96,54 +109,83 @@ class _Walk(NamedTuple):
     found: jax.Array
 
 
-def _step(spectrum: Spectrum, index: int, trust: jax.Array) -> jax.Array:
+def _step(place: _Place, index: int, trust: jax.Array) -> jax.Array:
     """A step in the eigenbasis: Newton's near the goal, and at most ``trust`` along each mode."""
-    sign = jnp.where(jnp.arange(len(spectrum.values)) < index, -1, 1)
-    slopes, curvatures = sign * spectrum.slopes, sign * spectrum.values
-    sizes = jnp.maximum(abs(curvatures), spectrum.floor)
+    sign = jnp.where(jnp.arange(len(place.values)) < index, -1, 1)
+    slopes, curvatures = sign * place.slopes, sign * place.values
+    sizes = jnp.maximum(abs(curvatures), place.zero)
     damped = -2 * slopes / (sizes + jnp.hypot(sizes, 2 * slopes / trust))
     # Where the curvature has the wrong sign, leave at full speed, even from a zero slope.
-    wrong = curvatures < -sign * spectrum.zero
+    wrong = curvatures < -sign * place.zero
     return jnp.where(wrong, jnp.where(slopes > 0, -trust, trust), damped)
+
+
+def _units(objective: Objective) -> jax.Array:
+    """A length for each variable, over which all have the same effect on f at the start.
+
+    Together they reach as far as the start is from 0, or as changes f by its own size.
+    """
+    x, (value, gradient, product, _) = objective.point, objective.at(objective.point)
+    matrix = matrix_of(product, x)
+    scales = equilibrate(matrix)[1] * matrix.any(1)
+    size = trees.norm(jnp.where(scales > 0, x / scales, 0))
+    change = jnp.maximum(jnp.sqrt(abs(value)), trees.norm(gradient * scales))
+    reach = trees.nonzero(jnp.where((size > 0) & (size < change), (size * change) ** 0.5, change))
+    # Near an inflection the curvature says little, and the slope limits the length.
+    lengths = jnp.where(scales > 0, reach * scales, jnp.inf)
+    lengths = jnp.minimum(lengths, 4 * reach * (reach / abs(gradient)))
+    return jnp.where(lengths < jnp.inf, lengths, trees.nonzero(abs(x)))
 
 
 @analysis
 def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) -> tuple[Any, ...]:
-    x0, eps = objective.point, objective.eps
-    unit = jnp.maximum(1, trees.norm(x0))
+    x0, units = objective.point, _units(objective)
+    tolerances = Tolerances.for_judging(x0, eps=objective.eps)
+
+    def sample(x: jax.Array) -> Sample:
+        return Sample(x, *objective.at(x)[:2])
 
     def look(x: jax.Array) -> _Place:
-        standard = Standard.at(x, eps)
-        spectrum = Spectrum.of(objective.at(x), standard)
-        return _Place(x, spectrum, trees.norm(spectrum.newton_step) / standard.radius)
+        value, gradient, product, _ = objective.at(x)
+        matrix = matrix_of(product, x)
+        system = NewtonSystem(lambda v: v @ matrix, gradient, x)
+        model = newton.solve(system, tolerances.eps, "step", dense=True)
+        found = certify(sample, Sample(x, value, gradient), system, model, tolerances)
+        scaled = matrix * units * units[:, None]
+        values, vectors = eigen.eigh(scaled)
+        zero = tolerances.zero_eigenvalue(abs(values).max(), abs(scaled - scaled.T).max())
+        slopes, count = vectors @ (units * gradient), (values < -zero).sum()
+        return _Place(x, values, vectors, slopes, zero, count, found.stationary, found.gain)
 
     def advance(walk: _Walk) -> _Walk:
-        here, old = walk.place, walk.place.spectrum
-        lost = ~(trees.norm(here.x - x0) < _FARTHEST * unit) | ~jnp.isfinite(here.distance)
-        lost |= walk.steps_from_start >= _STEPS_PER_START * jnp.where(here.distance <= 1, 2, 1)
+        here = walk.place
+        lost = ~(trees.norm((here.x - x0) / units) < _FARTHEST) | ~jnp.isfinite(here.slopes).all()
+        lost |= walk.steps_from_start >= _STEPS_PER_START * jnp.where(here.stationary, 2, 1)
         noise = jax.random.normal(jax.random.fold_in(key, walk.starts), x0.shape, x0.dtype)
-        anew = x0 + noise * unit * 2 ** (walk.starts % 4) / (4 * x0.size**0.5)
-        step = _step(old, index, walk.trust)
-        there = look(jnp.where(lost, anew, here.x + step @ old.vectors))
+        anew = x0 + noise * units * 2 ** (walk.starts % 4) / (4 * x0.size**0.5)
+        step = _step(here, index, walk.trust)
+        move = units * (step @ here.vectors)
+        # Steps alone would never bring a variable to exactly 0.
+        target = jnp.where(abs(here.x + move) <= tolerances.rounding * abs(move), 0, here.x + move)
+        there = look(jnp.where(lost, anew, target))
 
         # The quadratic model is trusted as far as it predicts the gradient.
-        new = there.spectrum
-        change = old.values * step
-        miss = trees.norm(new.slopes @ new.vectors - (old.slopes + change) @ old.vectors)
-        error = miss / trees.nonzero(jnp.maximum(trees.norm(old.slopes), trees.norm(change)))
+        change = here.values * step
+        miss = trees.norm(there.slopes @ there.vectors - (here.slopes + change) @ here.vectors)
+        error = miss / trees.nonzero(jnp.maximum(trees.norm(here.slopes), trees.norm(change)))
         taken = abs(step).max()
         trust = jnp.where(error < 0.1, jnp.maximum(walk.trust, 2 * taken), walk.trust)
         trust = jnp.where(error < 0.5, trust, taken / 4)
 
-        arrived = (here.distance <= 1) & ((old.values < -old.zero).sum() == index)
-        found = arrived & ~(there.distance < 0.9 * here.distance)  # no more digits to gain
+        arrived = here.stationary & (here.index == index)
+        found = arrived & ~(there.stationary & (there.gain < here.gain / 2))  # no more digits
         accept = ~found & (lost | (error < 0.5) | arrived)
         place = jax.tree.map(lambda a, b: jnp.where(accept, a, b), there, here)
-        slope = trees.norm(place.spectrum.slopes)
+        slope = trees.norm(place.slopes)
         better = found | arrived | (slope < walk.best_slope)
         return _Walk(
             place=place,
-            trust=jnp.where(lost, unit / 10, trust),
+            trust=jnp.where(lost, _FIRST_TRUST, trust),
             best=jnp.where(better, place.x, walk.best),
             best_slope=jnp.where(better, slope, walk.best_slope),
             steps=walk.steps + 1,
@@ -153,9 +195,11 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
         )
 
     first, zero = look(x0), jnp.int32(0)
-    slope = trees.norm(first.spectrum.slopes)
-    finite = trees.all_finite((first.spectrum.values, slope))
-    walk = _Walk(first, unit / 10, x0, slope, zero, zero, zero, jnp.array(False))
+    slope = trees.norm(first.slopes)
+    finite = trees.all_finite((first.values, slope))
+    walk = _Walk(
+        first, jnp.full_like(slope, _FIRST_TRUST), x0, slope, zero, zero, zero, jnp.array(False)
+    )
     walk = jax.lax.while_loop(lambda w: finite & ~w.found & (w.steps < max_steps), advance, walk)
 
     moved = objective.rounded(walk.best)

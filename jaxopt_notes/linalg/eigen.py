@@ -16,9 +16,9 @@ ROUNDING = 16
 """Eigenvalues closer than this many roundings of ‖A‖ cannot be told apart."""
 
 # Convergence includes showing that an eigenvalue more than _MARGIN tolerances beyond the last one
-# returned could have stayed hidden only with a chance below _DOUBT.
+# returned could have stayed hidden only with a chance below _MISS_PROBABILITY.
 _MARGIN = 2
-_DOUBT = 1e-3
+_MISS_PROBABILITY = 1e-3
 
 
 class Pairs(NamedTuple):
@@ -108,9 +108,9 @@ def of_product(
         settled = (space.size > space.locked) & (accurate | ~wanted).all()
 
         beyond = limit(jnp.concatenate([held, scores]), space.scale)
-        doubt = sum(lanczos.doubt(space, sign * beyond) for sign in SIGNS[which])
+        chance = sum(lanczos.miss_probability(space, sign * beyond) for sign in SIGNS[which])
         may_repeat = (scores[0] > beyond) & (space.size < like.size)
-        complete = settled & ~may_repeat & (doubt <= _DOUBT)
+        complete = settled & ~may_repeat & (chance <= _MISS_PROBABILITY)
         return wanted, complete | (settled & may_repeat), complete
 
     def search(carry: tuple[Krylov, jax.Array]) -> tuple[Krylov, jax.Array]:

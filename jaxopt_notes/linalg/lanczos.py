@@ -115,7 +115,7 @@ def run(
 _when = jax.lax.while_loop
 
 
-def doubt(space: Krylov, limit: jax.Array) -> jax.Array:
+def miss_probability(space: Krylov, limit: jax.Array) -> jax.Array:
     """The chance that the random start hides an eigenvalue at or beyond ``limit``.
 
     The limit must lie outside the Ritz values. The next row is p(A)·start for a known polynomial
@@ -256,7 +256,8 @@ def _orthonormalize(vector: jax.Array, basis: jax.Array, size: jax.Array) -> tup
     return jax.lax.while_loop(lambda carry: carry[3], sweep, start)[:3]
 
 
-def irregular(like: jax.Array) -> jax.Array:
+def irregular(like: jax.Array, index: Any = 0) -> jax.Array:
     """A fixed vector without structure. Drawing one would take longer to compile than a solver."""
-    bits = trees.scrambled(jnp.arange(1, like.size + 1, dtype=jnp.uint32))
+    first = jnp.asarray(index, jnp.uint32) * like.size + 1
+    bits = trees.scrambled(first + jnp.arange(like.size, dtype=jnp.uint32))
     return bits.astype(like.dtype) / 2.0**31 - 1

@@ -12,14 +12,18 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes.linalg import cg
-from jaxopt_notes.linalg.dense import Columns, Modes, column_lengths, matrix_of
+from jaxopt_notes.linalg.dense import (
+    THOROUGH,
+    ScaledEigh,
+    ScaledSVD,
+    column_lengths,
+    is_dense,
+    matrix_of,
+)
 from jaxopt_notes.linalg.lanczos import Product
-from jaxopt_notes.solvers.inspection import DENSE_UP_TO
 from jaxopt_notes.solvers.regions import Function
 
 T = TypeVar("T")
-
-_GENERAL_DENSE_UP_TO = 1024
 
 
 def detached(compute: Callable[[], T]) -> T:
@@ -69,10 +73,10 @@ def as_root(
 def _solve_definite(product: Product, b: jax.Array) -> jax.Array:
     """NaN if the system has no solution, as where a minimum is not isolated."""
     eps = float(jnp.finfo(b.dtype).eps)
-    if b.size > DENSE_UP_TO:
+    if not is_dense(b.size):
         found = cg.solve(product, b, eps**0.75, 20 * b.size)
         return jnp.where(found.code == Status.SUCCESS, found.x, jnp.nan)
-    modes = Modes.of(matrix_of(product, b))
+    modes = ScaledEigh.of(matrix_of(product, b))
     along, firm = modes.vectors @ b, modes.values > 4 * modes.rounding
     solvable = (firm | (abs(along) <= eps**0.5 * abs(along).max())).all()
     return jnp.where(solvable, jnp.where(firm, along / modes.values, 0) @ modes.vectors, jnp.nan)
@@ -81,13 +85,13 @@ def _solve_definite(product: Product, b: jax.Array) -> jax.Array:
 def _solve_general(product: Product, b: jax.Array) -> jax.Array:
     """Likewise for any matrix. Redundant constraints make it singular, but leave a solution."""
     eps = float(jnp.finfo(b.dtype).eps)
-    if b.size > _GENERAL_DENSE_UP_TO:
+    if not is_dense(b.size, THOROUGH):
         x, _ = jax.scipy.sparse.linalg.gmres(
             product, b, tol=eps**0.75, restart=100, maxiter=50, solve_method="incremental"
         )
         return jnp.where(trees.norm(product(x) - b) <= eps**0.5 * trees.norm(b), x, jnp.nan)
     transposed = matrix_of(product, b)
     lengths = trees.nonzero(column_lengths(transposed))
-    columns, b = Columns.of((transposed / lengths).T), b / lengths
+    columns, b = ScaledSVD.of((transposed / lengths).T), b / lengths
     unmet = jnp.where(columns.values == 0, b @ columns.left, 0)
     return jnp.where(trees.norm(unmet) <= eps**0.5 * trees.norm(b), columns.solve(b), jnp.nan)

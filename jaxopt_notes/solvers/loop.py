@@ -1,6 +1,5 @@
-"""The one solver loop: the method steps until it slows down, and then the point is inspected."""
+"""The one solver loop. Each round iterates the method, certifies the point, and polishes it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +9,19 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import choose
-from jaxopt_notes.linalg.lanczos import irregular
-from jaxopt_notes.solvers.inspection import Inspection, inspect
-from jaxopt_notes.solvers.methods.line_search import halve_until
-from jaxopt_notes.solvers.surface import OverTrees, Sample, Surface
+from jaxopt_notes.curvature.certify import Certificate, History, certify
+from jaxopt_notes.curvature.probing import Sample
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg import newton
+from jaxopt_notes.solvers.methods.line_search import HALVINGS, halve_until
+from jaxopt_notes.solvers.polish import polish
+from jaxopt_notes.solvers.surface import OverTrees, Surface
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in
 
 RUNNING = -1
-_STEPS_BETWEEN_INSPECTIONS = 200
-_HALVINGS = 30
+_STEPS_PER_ROUND = 200
+_STALLS = 3  # one round to try each of: a second look, the interior of the bounds, a last look
+_LONG = 0.01  # of a variable's travel
 
 
 class Options(NamedTuple):
@@ -26,153 +29,165 @@ class Options(NamedTuple):
     tolerance: Any  # of each coordinate's Newton step, relative to the coordinate
     escape_saddles: bool
     path_length: int  # 0 if none is recorded
-
-    def accuracy(self, x: jax.Array) -> Any:
-        return float(jnp.finfo(x.dtype).eps) ** 0.5 if self.tolerance is None else self.tolerance
+    polish: bool = True
+    idle_variables: bool = False  # whether it is normal for f to ignore some of them locally
+    equilibrate: bool = False  # whether the method works in variables of equal curvature
+    horizon: Any = None  # how far each variable may go before the run counts as diverged
 
 
 class Outcome(NamedTuple):
     best: Sample
     code: jax.Array
     steps: jax.Array
+    polish_steps: jax.Array
     evaluations: jax.Array
     path: jax.Array
 
 
-class _State(NamedTuple):
+class _Run(NamedTuple):
+    """The sequence of iterates."""
+
     here: Sample
     best: Sample | None  # None where every step descends
-    memory: Any
+    travel: jax.Array
+    receding: jax.Array  # whether the latest long step gained next to nothing
     code: jax.Array
     steps: jax.Array
+    polish_steps: jax.Array
     evaluations: jax.Array
     path: jax.Array
-    inspected_value: jax.Array
-    inspected_gain: jax.Array
-    fruitless: jax.Array  # inspections in a row that saw no progress
-    patience: jax.Array  # steps to take before the next one, so that they do not dominate the cost
 
 
-def _power_of_two(x: jax.Array) -> jax.Array:
-    return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, 0)
+class _Round(NamedTuple):
+    """What one round leaves for the next."""
+
+    value: jax.Array
+    gain: jax.Array
+    stalls: jax.Array  # rounds in a row without progress
+    fewest_steps: jax.Array  # so that certificates do not dominate the cost
+    most_steps: jax.Array
 
 
 def solve(
     surface: Surface, x0: jax.Array, method: Rule, coordinates: Coordinates, options: Options
 ) -> Outcome:
     """Minimize from ``x0``. The method works on the trees of ``coordinates``."""
-    eps = float(jnp.finfo(x0.dtype).eps)
-    searches = Role.SEARCH in method.role
+    if not (options.equilibrate and surface.region.smooth):
+        return _solve(surface, x0, method, coordinates, options)
+    units = _units(surface, surface.region.project(x0))
+    if options.horizon is not None:
+        options = options._replace(horizon=options.horizon / units)
+    found = _solve(surface.in_units(units), x0 / units, method, coordinates, options)
+    best = Sample(found.best.x * units, found.best.value, found.best.gradient / units)
+    return found._replace(best=best, path=found.path * units)
+
+
+def _solve(
+    surface: Surface, x0: jax.Array, method: Rule, coordinates: Coordinates, options: Options
+) -> Outcome:
+    searches, tolerances = Role.SEARCH in method.role, Tolerances.for_solving(x0, options.tolerance)
     start, unit = surface.sample(x0), jnp.ones((), x0.dtype)
-    x0 = start.x
     if searches:
-        # Such methods do not depend on the scale of f, so it is set to keep all products in range.
-        size = jnp.maximum(abs(start.gradient).max(), eps * abs(start.value))
-        root = _power_of_two(jnp.sqrt(jnp.where(start.finite, trees.reciprocal_scale(size), 1)))
-        unit, surface = root * root, surface.scaled(root)
-        start = Sample(x0, start.value * unit, start.gradient * unit)
-    extent, probe = abs(x0).max(), options.escape_saddles
-    tolerance = options.accuracy(x0)
+        surface, start, unit = _normalized(surface, start)
 
-    def arrive(state: _State, there: Sample, evaluations: jax.Array) -> _State:
-        steps = state.steps + 1
-        gone = (there.value == -jnp.inf) | (abs(there.x).max() > jnp.maximum(extent, 1) / eps**2)
-        there = choose(there.value == -jnp.inf, state.here, there) if not searches else there
-        failure = jnp.where(there.value < start.value, Status.UNBOUNDED, Status.NON_FINITE)
-        return state._replace(
-            here=there,
-            best=state.best and choose(there.value < state.best.value, there, state.best),
-            code=jnp.where(gone, failure, state.code).astype(jnp.int32),
-            steps=steps,
-            evaluations=state.evaluations + evaluations,
-            path=state.path.at[steps].set(there.x) if options.path_length else state.path,
-        )
+    def going(run: _Run) -> jax.Array:
+        return (run.code == RUNNING) & (run.steps < options.max_steps)
 
-    def advance(carry: tuple[_State, jax.Array, jax.Array]) -> tuple[_State, jax.Array, jax.Array]:
-        state, taken, _ = carry
-        there, memory, evaluations = _step(surface, method, coordinates, state.here, state.memory)
-        moved, size = abs(there.x - state.here.x).max(), abs(there.x).max()
-        halted = moved <= eps * extent
-        slow = halted | (searches & (moved <= tolerance * size) & (taken >= state.patience))
-        return arrive(state._replace(memory=memory), there, evaluations), taken + 1, slow
+    def iterate(run: _Run, memory: Any, last: _Round) -> tuple[_Run, Any, jax.Array]:
+        """Step until the method slows down. Also returns whether it did."""
 
-    def in_budget(state: _State) -> jax.Array:
-        return (state.code == RUNNING) & (state.steps < options.max_steps)
+        def advance(carry: tuple[_Run, Any, jax.Array]) -> tuple[_Run, Any, jax.Array]:
+            old, memory, _ = carry
+            there, memory, evaluations = _step(surface, method, coordinates, old.here, memory)
+            patient = searches & (old.steps - run.steps >= last.fewest_steps)
+            share = jnp.where(patient, tolerances.step, tolerances.eps)
+            slow = (abs(there.x - old.here.x) <= share * _size(old)).all()
+            return _moved(old, start, there, evaluations, options.horizon), memory, slow
 
-    def round_(state: _State) -> _State:
-        state, _, slow = jax.lax.while_loop(
-            lambda c: in_budget(c[0]) & (c[1] < _STEPS_BETWEEN_INSPECTIONS) & ~c[2],
+        return jax.lax.while_loop(
+            lambda c: going(c[0]) & (c[0].steps - run.steps < last.most_steps) & ~c[2],
             advance,
-            (state, jnp.int32(0), jnp.array(False)),
+            (run, memory, jnp.array(False)),
         )
-        here, size = state.here, jnp.maximum(abs(state.here.x).max(), extent)
-        # The Hessian of abs(z)² is NaN at 0 alone, so after a NaN it is taken a rounding away.
-        beside = surface.region.inset(
-            here.x + eps * (8 * here.x + size / 2 * irregular(x0)), 0 * size
-        )
-        point = jnp.where(jnp.isnan(state.inspected_gain), beside, here.x)
-        # At a bound, a way down may be blocked. Its opposite is tried next, and then the interior.
-        found = inspect(surface, point, probe, state.fruitless >= 2)
-        step, gain = found.newton_step, jnp.asarray(found.gain)
-        lingering = ~(gain < state.inspected_gain / 2)
-        stuck = lingering & ~(here.value < state.inspected_value - here.noise)
-        stationary = found.reliable & _is_stationary(
-            here, found, start.value - here.value, extent, tolerance, lingering, stuck
-        )
-        solved = stationary & ~found.curves_down
 
-        # The method gets help only where it is close, or has come to a halt by itself.
-        leave = found.curves_down & (stationary | (slow & (state.fruitless % 2 == 0)))
-        way_down = found.way_down * (jnp.maximum(size, 1) / abs(found.way_down).max())
-        reverse = (way_down @ here.gradient > 0) ^ (state.fruitless == 1)
-        step = jnp.where(leave, jnp.where(reverse, -way_down, way_down), step)
-        helped = in_budget(state) & (slow | leave | (abs(step).max() <= 0.01 * size))
-        tries = helped * jnp.where(solved, 1, _HALVINGS)
-        improves = _improves(here, step, leave, surface.region.smooth)
-        there, evaluations = halve_until(improves, surface, here, step, tries)
-        moved = (there.x != here.x).any()
+    def round_(carry: tuple[_Run, Any, _Round]) -> tuple[_Run, Any, _Round]:
+        before, memory, last = carry
+        run, memory, slow = iterate(before, memory, last)
+        here, history = run.here, History(start, run.travel, last.stalls > 0)
+        certificate, model = _examine(surface, here, history, last, tolerances, options)
+        code = _verdict(run, certificate, model, history, last, tolerances, options)
+        run = run._replace(evaluations=run.evaluations + certificate.evaluations)
+        if options.polish:
+            solved = code == Status.SUCCESS
+            wanted = going(run) & (solved | (code == RUNNING))
+            found = polish(surface, here, certificate, history, tolerances, solved, wanted)
+            moved = (found[0].x != here.x).any()
+            run = _moved(run, start, *found, options.horizon, moved)
+            run = run._replace(polish_steps=run.polish_steps + moved)
 
-        fruitless = (state.fruitless + 1) * (
-            stuck & slow & (there.value >= here.value - here.noise)
+        progress = (certificate.gain < last.gain / 2) | (run.here.value < last.value - here.noise)
+        # Where a Newton step does more than a whole round of the method, more of them follow.
+        outdone = here.value - run.here.value > before.here.value - here.value
+        following = _Round(
+            value=run.here.value,
+            gain=certificate.gain,
+            stalls=jnp.where(progress | ~(slow | certificate.stationary), 0, last.stalls + 1),
+            fewest_steps=model.products // 2,
+            most_steps=jnp.where(outdone, 1, _STEPS_PER_ROUND).astype(jnp.int32),
         )
-        code = jnp.select(
-            [state.code != RUNNING, solved, fruitless >= 3],
-            [state.code, Status.SUCCESS, Status.STALLED],
-            RUNNING,
-        )
-        state = state._replace(
-            code=code.astype(jnp.int32),
-            steps=state.steps - 1 + moved,
-            inspected_value=here.value,
-            inspected_gain=gain,
-            fruitless=fruitless,
-            patience=found.products // 2,
-        )
-        return arrive(state, there, evaluations)
+        return run._replace(code=jnp.where(run.code == RUNNING, code, run.code)), memory, following
 
-    unknown = jnp.full_like(start.value, jnp.inf)
-    state = _State(
+    zero, unknown = jnp.int32(0), jnp.full_like(start.value, jnp.inf)
+    run = _Run(
         here=start,
         best=None if searches else start,
-        memory=method.init(coordinates.tree(x0)),
+        travel=jnp.zeros_like(x0),
+        receding=jnp.array(False),
         code=jnp.where(start.finite, RUNNING, Status.NON_FINITE).astype(jnp.int32),
-        steps=jnp.int32(0),
-        evaluations=jnp.int32(1),
-        path=jnp.broadcast_to(x0, (options.path_length, x0.size)),
-        inspected_value=unknown,
-        inspected_gain=unknown,
-        fruitless=jnp.int32(0),
-        patience=jnp.int32(0),
+        steps=zero,
+        polish_steps=zero,
+        evaluations=zero + 1,
+        path=jnp.broadcast_to(start.x, (options.path_length, x0.size)),
     )
-    state = jax.lax.while_loop(in_budget, round_, state)
+    first = _Round(unknown, unknown, zero, zero, zero + _STEPS_PER_ROUND)
+    memory = method.init(coordinates.tree(start.x))
+    run, _, _ = jax.lax.while_loop(lambda c: going(c[0]), round_, (run, memory, first))
 
-    code = jnp.where(state.code == RUNNING, Status.OUT_OF_STEPS, state.code)
-    best = state.here if searches else choose(code == Status.SUCCESS, state.here, state.best)
-    path = jnp.where(
-        jnp.arange(options.path_length)[:, None] > state.steps, state.here.x, state.path
-    )
+    code = _final_code(run, start, tolerances)
+    best = run.here if searches else choose(code == Status.SUCCESS, run.here, run.best)
     best = Sample(best.x, best.value / unit, best.gradient / unit)
-    return Outcome(best, code, state.steps, state.evaluations, path)
+    path = jnp.where(jnp.arange(options.path_length)[:, None] > run.steps, run.here.x, run.path)
+    return Outcome(best, code, run.steps, run.polish_steps, run.evaluations, path)
+
+
+def _power_of_two(x: jax.Array) -> jax.Array:
+    """The nearest one. Scaling by it is exact."""
+    return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, 0)
+
+
+def _units(surface: Surface, x: jax.Array) -> jax.Array:
+    """Lengths in which the curvatures are even, and a step of 1 is about as long as Newton's."""
+    gradient, product, _ = surface.derivatives(x)
+    scales, lengths, _ = newton.equilibrate_product(product, x)
+    scales = jnp.where(lengths > 0, scales, 0)
+    # Where f is nearly linear, Newton's step is far too long. A short one is only extended.
+    reach = jnp.minimum(abs(scales * gradient).max(), (jnp.maximum(abs(x), 1) / scales).min())
+    units = _power_of_two(scales * reach)
+    return jnp.where((units > 0) & (units < jnp.inf), units, 1)
+
+
+def _normalized(surface: Surface, start: Sample) -> tuple[Surface, Sample, jax.Array]:
+    """f times a power of two that keeps all products in range. A line search does not notice."""
+    info = jnp.finfo(start.x.dtype)
+    size = jnp.maximum(abs(start.gradient).max(), info.eps * abs(start.value))
+    root = jnp.sqrt(jnp.where(start.finite, trees.reciprocal_scale(size), 1))
+    root = _power_of_two(root)
+    unit = root * root
+    return surface.scaled(root), Sample(start.x, start.value * unit, start.gradient * unit), unit
+
+
+def _size(run: _Run) -> jax.Array:
+    return jnp.maximum(abs(run.here.x), run.travel)
 
 
 def _step(
@@ -189,56 +204,89 @@ def _step(
         there = Sample(coordinates.flat(after.params), after.value, coordinates.flat(after.grad))
         return there, new, searched
     step = coordinates.flat(updates)
-    there, evaluations = halve_until(lambda _: jnp.array(True), surface, here, step, _HALVINGS)
+    there, evaluations = halve_until(lambda _: jnp.array(True), surface, here, step, HALVINGS)
     return there, new, searched + evaluations
 
 
-def _is_stationary(
+def _moved(
+    run: _Run, start: Sample, there: Sample, evaluations: Any, horizon: Any, steps: Any = 1
+) -> _Run:
+    """The run after a step. It ends at the horizon, which by default is where squares overflow."""
+    tolerances = Tolerances.for_solving(there.x)
+    if horizon is None:
+        horizon = float(jnp.finfo(there.x.dtype).max) ** 0.5 / 16 + abs(start.x) / tolerances.eps
+    gone = (there.value == -jnp.inf) | (abs(there.x - start.x) > horizon).any()
+    there = choose(there.value == -jnp.inf, run.here, there)
+    travel = jnp.maximum(run.travel, abs(there.x - start.x))
+    long = (abs(there.x - run.here.x) > _LONG * travel).any()
+    fall, fallen = run.here.value - there.value, start.value - there.value
+    failure = jnp.where(fallen >= 0, Status.UNBOUNDED, Status.NON_FINITE)
+    return run._replace(
+        here=there,
+        best=run.best and choose(there.value < run.best.value, there, run.best),
+        travel=travel,
+        receding=jnp.where(long, abs(fall) < tolerances.cancellation * fallen, run.receding),
+        code=jnp.where(gone, failure, run.code).astype(jnp.int32),
+        steps=run.steps + steps,
+        evaluations=run.evaluations + evaluations,
+        path=run.path.at[run.steps + steps].set(there.x) if len(run.path) else run.path,
+    )
+
+
+def _examine(
+    surface: Surface,
     here: Sample,
-    found: Inspection,
-    fallen: jax.Array,
-    extent: jax.Array,
-    tolerance: Any,
-    lingering: jax.Array,
-    stuck: jax.Array,
+    history: History,
+    last: _Round,
+    tolerances: Tolerances,
+    options: Options,
+) -> tuple[Certificate, newton.Newton]:
+    # The Hessian of abs(z)² is NaN at 0 alone, so after a NaN it is taken a rounding away.
+    nudge = tolerances.noise * jnp.where(here.x == 0, tolerances.eps, here.x)
+    beside = surface.region.inset(here.x + nudge * newton.signs(nudge), abs(nudge))
+    x = jnp.where(jnp.isnan(last.gain), beside, here.x)
+    gradient, product, eps = surface.derivatives(x)
+    gradient = jnp.where(here.gradient == 0, gradient * (x == here.x), gradient)
+    # A bound may block the way down that was found, and leave another one open in the interior.
+    system = surface.region.newton_system(here.x, gradient, product, interior=last.stalls > 0)
+    model = newton.solve(system, eps, "search" if options.escape_saddles else "step")
+    smooth = surface.region.smooth
+    certificate = certify(surface.sample, here, system, model, tolerances, history, smooth)
+    return certificate._replace(falls=certificate.falls & options.escape_saddles), model
+
+
+def _verdict(
+    run: _Run,
+    certificate: Certificate,
+    model: newton.Newton,
+    history: History,
+    last: _Round,
+    tolerances: Tolerances,
+    options: Options,
 ) -> jax.Array:
-    """Whether the Newton step, and the gain that it promises, are too small to matter.
-
-    ``lingering`` means that the gain has not halved since the last inspection, and ``stuck`` that
-    the value has not fallen either. No clause changes if f is multiplied by a constant, and a
-    large one that is added cannot excuse a long step.
-    """
-    step, gain, eps = found.newton_step, found.gain, float(jnp.finfo(here.x.dtype).eps)
-    length, size = abs(step).max(), abs(here.x).max()
-    extent = jnp.maximum(extent, size)
-    each_small = (abs(step) <= tolerance * abs(here.x) + eps * extent).all()
-    # In a curved valley, short steps go on lowering f. They may only if it is heading for zero.
-    each_small &= (gain <= tolerance * abs(here.value)) | (gain >= abs(here.value) / 4)
-    small = length <= tolerance * size
-    invisible = gain <= jnp.minimum(here.noise, 80 * eps * fallen)
-    # Toward a minimum like that of x⁴, the curvature drowns in rounding before the step is small.
-    # So does that of a narrow valley, which is why the value must have vanished too.
-    vanished = jnp.maximum(gain, abs(here.value)) <= eps**1.5 * fallen
-    degenerate = vanished & (length <= eps ** (1 / 3) * extent)
-    return each_small | (small & (invisible | stuck)) | (lingering & (invisible | degenerate))
+    """The status that a certificate supports, or RUNNING."""
+    here, gain = run.here, certificate.gain
+    fallen = history.start.value - here.value
+    # A large x or f makes much look negligible, so digits are gained for as long as they come.
+    converged = (abs(certificate.step) <= tolerances.step * run.travel).all()
+    converged |= ~(gain < last.gain / 2) & ((gain <= tolerances.noise * fallen) | history.stuck)
+    # Negative curvature along which f does not fall is blocked, or is that of a symmetry.
+    minimum = ~certificate.falls & (~model.curves_down | history.stuck)
+    settled, stalled = certificate.stationary & converged & minimum, last.stalls >= _STALLS
+    # Where f has fallen to 0, as a hinge loss does, idle variables have nothing left to do.
+    idle = certificate.idle & (abs(here.value) > tolerances.eps * fallen)
+    plateau = (certificate.one_sided & run.receding) | (idle & (not options.idle_variables))
+    return jnp.select(
+        [(settled | stalled) & plateau, settled, stalled & jnp.isnan(gain), stalled],
+        [Status.PLATEAU, Status.SUCCESS, Status.NON_FINITE, Status.STALLED],
+        RUNNING,
+    ).astype(jnp.int32)
 
 
-def _improves(
-    here: Sample, step: jax.Array, leave: jax.Array, smooth: bool
-) -> Callable[[Sample], jax.Array]:
-    """A lower value; or an equal one with a flatter slope, or off a saddle a steeper one.
-
-    Unless the objective is ``smooth``, the gradient is not its slope, and an equal value will do.
-    """
-    eps = float(jnp.finfo(step.dtype).eps)
-    short = ~leave & (abs(step).max() <= eps ** (1 / 3) * abs(here.x).max())
-    noise = jnp.where(short, here.blur, here.noise)  # a short Newton step needs less proof
-
-    def accept(there: Sample) -> jax.Array:
-        before, after = here.gradient @ step, there.gradient @ step
-        by_slope = jnp.where(leave, after < before, abs(after) < abs(before))
-        by_slope = by_slope if smooth else ~leave
-        change = there.value - here.value
-        return jnp.where(abs(change) <= noise, by_slope, change < 0)
-
-    return accept
+def _final_code(run: _Run, start: Sample, tolerances: Tolerances) -> jax.Array:
+    """A run that has failed very far from its start has run away: down a slope, or along a tail."""
+    code = jnp.where(run.code == RUNNING, Status.OUT_OF_STEPS, run.code)
+    far = (abs(run.here.x) > trees.nonzero(abs(start.x)) / tolerances.eps**1.5).any()
+    ran_away = (code == Status.STALLED) | (code == Status.NON_FINITE)
+    ran_away = (ran_away & far & (run.here.value < start.value)) | (code == Status.UNBOUNDED)
+    return jnp.where(ran_away, jnp.where(run.receding, Status.PLATEAU, Status.UNBOUNDED), code)

@@ -14,12 +14,12 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.linalg.dense import is_dense
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained import augmented
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
-from jaxopt_notes.solvers.inspection import DENSE_UP_TO
 from jaxopt_notes.solvers.methods.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.methods.recipes import LBFGS, bfgs, newton
 from jaxopt_notes.solvers.regions import Box, Proximal, Region
@@ -63,6 +63,7 @@ def minimize(
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
     escape_saddles: bool = True,
+    polish: bool = True,
     record_path: bool = False,
 ) -> Result:
     """Find a local minimum of ``f(params, *args)``, starting from the pytree ``x0``.
@@ -101,6 +102,7 @@ def minimize(
     objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
     region, given = bounded(objective, bounds, x0), Given.of(equalities, inequalities)
     chosen = options(objective, max_steps, tolerance, escape_saddles, record_path)
+    chosen = chosen._replace(polish=bool(polish), equilibrate=method is None)
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:
         _check_combination(region, given, method, penalty)
@@ -124,7 +126,7 @@ def traced_method(method: Link, params: Tree) -> Link:
 
 def _default(objective: Objective, region: Region, given: Given) -> Link:
     size = objective.size
-    if given and size <= DENSE_UP_TO:
+    if given and is_dense(size):
         return _NEWTON
     return _BFGS if not isinstance(region, Box) and size <= _BFGS_UP_TO else LBFGS
 
@@ -215,6 +217,7 @@ def _result(
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
         value = f(objective.coordinates.flat(params))  # rounding has moved the point
     else:
-        value = trees.valued(f(x), outcome.best.value)
+        value = trees.straight_through(f(x), outcome.best.value)
     path = jax.vmap(objective.coordinates.tree)(outcome.path) if len(outcome.path) else None
-    return Result(code, params, value, outcome.steps, outcome.evaluations, path)
+    counts = outcome.steps, outcome.evaluations
+    return Result(code, params, value, *counts, path, polish_steps=outcome.polish_steps)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,9 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.tracing import trace
 from jaxopt_notes.linalg.lanczos import Product, irregular
+from jaxopt_notes.linalg.newton import NewtonSystem
 
 Function = Callable[[jax.Array], jax.Array]
-
-
-class NewtonSystem(NamedTuple):
-    """The Newton step is ``offset + lift(w)``, where ``product(w) = −gradient``."""
-
-    product: Product
-    gradient: jax.Array
-    lift: Product = lambda w: w
-    offset: Any = 0.0
-    offset_gain: Any = 0.0  # how much the offset lowers the objective
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +27,7 @@ class Region:
     def bounds(self) -> tuple[jax.Array, jax.Array] | None:
         return None
 
-    def enter(self, x: jax.Array) -> jax.Array:
+    def project(self, x: jax.Array) -> jax.Array:
         """The nearest point of the region."""
         return x
 
@@ -47,7 +38,7 @@ class Region:
     def penalty(self, x: jax.Array) -> Any:
         return 0.0
 
-    def felt(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    def projected_gradient(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
         """The part of the gradient that no bound takes up."""
         return gradient
 
@@ -55,7 +46,7 @@ class Region:
         """The part of a direction that does not lead out."""
         return way
 
-    def usable(self, x: jax.Array, felt: jax.Array, direction: jax.Array) -> jax.Array:
+    def usable(self, x: jax.Array, gradient: jax.Array, direction: jax.Array) -> jax.Array:
         """An uphill direction, less what would move held variables or lead out when reversed."""
         return direction
 
@@ -63,11 +54,15 @@ class Region:
         """The region for the objective times ``factor``."""
         return self
 
+    def in_units(self, units: jax.Array) -> "Region":
+        """The region of x / units, if it is smooth."""
+        return self
+
     def newton_system(
         self, x: jax.Array, gradient: jax.Array, hessian: Product, interior: Any
     ) -> NewtonSystem:
         """With ``interior``, a variable stays on a bound even if the gradient in it is 0."""
-        return NewtonSystem(hessian, gradient)
+        return NewtonSystem(hessian, gradient, x)
 
     def conditions(self, gradient: Function, solution: jax.Array) -> Function:
         """A function that is zero at the solution, and at that of any nearby problem."""
@@ -92,44 +87,50 @@ class Box(Region):
     def bounds(self) -> tuple[jax.Array, jax.Array]:
         return self.lower, self.upper
 
-    def enter(self, x: jax.Array) -> jax.Array:
+    def project(self, x: jax.Array) -> jax.Array:
         return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
 
     def inset(self, x: jax.Array, margin: jax.Array) -> jax.Array:
-        return self.enter(jnp.clip(x, self.lower + margin, self.upper - margin))
+        return self.project(jnp.clip(x, self.lower + margin, self.upper - margin))
 
-    def held(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    def in_units(self, units: jax.Array) -> "Box":
+        return Box(self.lower / units, self.upper / units)
+
+    def active_set(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
         low, high = x <= self.lower, x >= self.upper
         return (low & (gradient > 0)) | (high & (gradient < 0)) | (low & high)
 
     def touches(self, x: jax.Array) -> jax.Array:
         return (x <= self.lower) | (x >= self.upper)
 
-    def felt(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
-        return jnp.where(self.held(x, gradient), 0, gradient)
+    def projected_gradient(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        return jnp.where(self.active_set(x, gradient), 0, gradient)
 
     def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
-        return -self.felt(x, -way)
+        return -self.projected_gradient(x, -way)
 
-    def usable(self, x: jax.Array, felt: jax.Array, direction: jax.Array) -> jax.Array:
-        direction = jnp.where(self.touches(x) & (felt == 0), 0, direction)
-        return self.felt(x, jnp.sign(felt @ direction) * direction)
+    def usable(self, x: jax.Array, gradient: jax.Array, direction: jax.Array) -> jax.Array:
+        direction = jnp.where(self.touches(x) & (gradient == 0), 0, direction)
+        return self.projected_gradient(x, jnp.sign(gradient @ direction) * direction)
 
     def newton_system(
         self, x: jax.Array, gradient: jax.Array, hessian: Product, interior: Any
     ) -> NewtonSystem:
-        held = self.held(x, gradient) | (interior & self.touches(x) & (gradient == 0))
+        active = self.active_set(x, gradient) | (interior & self.touches(x) & (gradient == 0))
 
         def free(v: jax.Array) -> jax.Array:
-            return jnp.where(held, 0, v)
+            return jnp.where(active, 0, v)
 
-        return NewtonSystem(lambda v: jnp.where(held, v, hessian(free(v))), free(gradient), free)
+        def product(v: jax.Array) -> jax.Array:
+            return jnp.where(active, v, hessian(free(v)))
+
+        return NewtonSystem(product, free(gradient), free(x), free)
 
     def conditions(self, gradient: Function, solution: jax.Array) -> Function:
         slope = gradient(solution)
-        held = self.held(solution, slope)
-        bound = jnp.where(held, jnp.where(slope > 0, self.lower, self.upper), 0)
-        return lambda x: jnp.where(held, x - bound, gradient(jnp.where(held, bound, x)))
+        active = self.active_set(solution, slope)
+        bound = jnp.where(active, jnp.where(slope > 0, self.lower, self.upper), 0)
+        return lambda x: jnp.where(active, x - bound, gradient(jnp.where(active, bound, x)))
 
 
 @jax.tree_util.register_dataclass
@@ -161,11 +162,11 @@ class Proximal(Region):
         return cls(*traced, within, bool(getattr(penalty, "convex", True)))
 
     def step(self, x: jax.Array, t: jax.Array) -> jax.Array:
-        return self.within.enter(self.prox(x, trees.cast(t * self.factor, x.dtype)))
+        return self.within.project(self.prox(x, trees.cast(t * self.factor, x.dtype)))
 
-    def enter(self, x: jax.Array) -> jax.Array:
+    def project(self, x: jax.Array) -> jax.Array:
         if self.value is not None:
-            return self.within.enter(x)
+            return self.within.project(x)
         inside = self.prox(x, jnp.zeros((), x.dtype))
         rounding = 8 * jnp.finfo(x.dtype).eps * abs(x).max()
         return jnp.where((x == 0) & (abs(inside) <= rounding), 0, inside)
@@ -184,9 +185,9 @@ class Proximal(Region):
     def _natural_step(self, x: jax.Array, gradient: jax.Array, hessian: Product) -> jax.Array:
         """About one over the curvature. Any step has the same fixed points, if φ is convex."""
         probe = irregular(x)
-        stiffness = trees.norm(hessian(probe)) / trees.norm(probe)
+        curvature = trees.norm(hessian(probe)) / trees.norm(probe)
         slope = trees.norm(gradient) / trees.nonzero(trees.norm(x))
-        t = 0.25 / trees.nonzero(jnp.maximum(stiffness, slope))
+        t = 0.25 / trees.nonzero(jnp.maximum(curvature, slope))
         return jax.lax.stop_gradient(t if self.convex else t * jnp.finfo(x.dtype).eps)
 
     def newton_system(
@@ -209,7 +210,7 @@ class Proximal(Region):
 
         slope = jax.grad(self.penalty)(landing) if self.value else 0
         total = lift(gradient + slope + hessian(offset))
-        return NewtonSystem(product, total, lift, offset, offset @ offset / t)
+        return NewtonSystem(product, total, lift(x), lift, offset, offset @ offset / t)
 
     def conditions(self, gradient: Function, solution: jax.Array) -> Function:
         def residual(x: jax.Array) -> jax.Array:

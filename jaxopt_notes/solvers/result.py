@@ -13,11 +13,12 @@ from jaxopt_notes._objective.objective import Objective
 _HEADLINES = {
     Status.SUCCESS: "Solved",
     Status.OUT_OF_STEPS: "NOT solved: out of steps. Raise max_steps, or try a second-order method",
-    Status.STALLED: "NOT solved: no step makes progress. Try float64, or rescale the variables",
-    Status.NON_FINITE: "NOT solved: NaN or infinity at the start, or the steps diverged",
+    Status.STALLED: "NOT solved: no step makes progress: a kink, or too few digits (try float64)",
+    Status.NON_FINITE: "NOT solved: a value or a derivative is not finite, or the steps diverged",
     Status.UNBOUNDED: "NOT solved: the function seems to fall without limit",
     Status.NEGATIVE_CURVATURE: "NOT solved: the matrix is not positive definite",
     Status.INFEASIBLE: "NOT solved: the constraints conflict, at least near this point",
+    Status.PLATEAU: "NOT solved: the function levels off. Start elsewhere, or add a penalty",
 }
 
 
@@ -73,6 +74,8 @@ class Result(HasStatus):
     """For ``admm``, ‖Ax − z‖."""
     dual_residual: jax.Array | None = None
     """For ``admm``, ‖∇f(x) + Aᵀy‖."""
+    polish_steps: jax.Array | None = None
+    """How many of the steps were not the method's: Newton steps, and steps off a saddle."""
 
     def _describe(self) -> str:
         lines = [

@@ -10,29 +10,11 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.derivatives import second_order
+from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.linalg.lanczos import Product
-from jaxopt_notes.solvers.regions import Function, NewtonSystem, Region
+from jaxopt_notes.linalg.newton import NewtonSystem
+from jaxopt_notes.solvers.regions import Function, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
-
-
-class Sample(NamedTuple):
-    x: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-
-    @property
-    def finite(self) -> jax.Array:
-        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
-
-    @property
-    def noise(self) -> jax.Array:
-        """A change in the value that may be rounding error."""
-        return 8 * jnp.finfo(self.x.dtype).eps * abs(self.value)
-
-    @property
-    def blur(self) -> jax.Array:
-        """One that may be rounding error if terms cancel inside the function."""
-        return float(jnp.finfo(self.x.dtype).eps) ** (2 / 3) * abs(self.value)
 
 
 class Surface(NamedTuple):
@@ -42,10 +24,10 @@ class Surface(NamedTuple):
 
     def sample(self, x: jax.Array) -> Sample:
         """At the nearest point of the region. The value includes the penalty, the gradient not."""
-        x = self.region.enter(x)
+        x = self.region.project(x)
         value, gradient = jax.value_and_grad(self.value)(x)
         value = trees.plus(value.astype(x.dtype), self.region.penalty(x))
-        return Sample(x, value, self.region.felt(x, gradient))
+        return Sample(x, value, self.region.projected_gradient(x, gradient))
 
     def scaled(self, root: jax.Array) -> "Surface":
         """The surface times ``root`` squared."""
@@ -55,6 +37,10 @@ class Surface(NamedTuple):
             None if residuals is None else lambda x: residuals(x) * root,
             self.region.scaled(root * root),
         )
+
+    def in_units(self, units: jax.Array) -> "Surface":
+        """The surface as a function of x / units. It is for methods that need no residuals."""
+        return Surface(lambda z: self.value(units * z), region=self.region.in_units(units))
 
     def derivatives(self, x: jax.Array) -> tuple[jax.Array, Product, float]:
         """The gradient, products with the Hessian, and their relative error."""

@@ -126,7 +126,7 @@ def _revisable(step: Callable[[], Any]) -> tuple[Any, Callable[[Named], Tree]]:
         alone = {e.outvars[0] for e in body.eqns if len(e.outvars) == 1}
         variables = jax.tree.leaves_with_path(structure.unflatten(body.outvars)[1])
         given = {
-            variable: trees.valued(exact, memories[name_of(path)].astype(exact.dtype))
+            variable: trees.straight_through(exact, memories[name_of(path)].astype(exact.dtype))
             for (path, variable), exact in zip(variables, jax.tree.leaves(state), strict=True)
             if name_of(path) in memories and isinstance(variable, core.Var) and variable in alone
         }

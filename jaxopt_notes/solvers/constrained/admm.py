@@ -174,7 +174,7 @@ def _iterate(
             x, z, y, rho, residuals, largest, code.astype(jnp.int32), old.steps + 1, evaluations
         )
 
-    z, slope = region.enter(linear(x0)), trees.norm(jax.grad(objective.value)(x0))
+    z, slope = region.project(linear(x0)), trees.norm(jax.grad(objective.value)(x0))
     rho = trees.nonzero(slope) / jnp.maximum(trees.norm(z), 1)
     unknown, largest = jnp.full(2, jnp.inf, x0.dtype), jnp.stack([trees.norm(z), slope])
     counts = jnp.int32(RUNNING), jnp.int32(0), jnp.int32(0)

@@ -1,10 +1,12 @@
-"""The augmented Lagrangian method: rounds of the solver loop, with multipliers updated between.
+"""The augmented Lagrangian method (Nocedal and Wright, Framework 17.3).
 
-A minimum of the augmented Lagrangian that meets the constraints is a constrained minimum, so the
-loop's verdict carries over, curvature included. Newton steps on the KKT system only speed it up.
+Each round minimizes f + y·c + ρ·c²/2, moves the multipliers y to y + ρ·c, and raises the penalty ρ
+of each constraint whose violation has not fallen enough. A minimum that meets the constraints is a
+constrained minimum. Where the KKT matrix can be formed, its certificate is needed too, since a
+high penalty can drown the curvature along the constraints.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,223 +14,246 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import choose
-from jaxopt_notes.linalg.dense import balanced, matrix_of
+from jaxopt_notes.curvature.certify import History
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg.dense import THOROUGH, is_dense
 from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.constrained import sqp
 from jaxopt_notes.solvers.constrained.constraints import Constraints
-from jaxopt_notes.solvers.loop import RUNNING
+from jaxopt_notes.solvers.constrained.tangent import Scales
+from jaxopt_notes.solvers.loop import RUNNING, Outcome
+from jaxopt_notes.solvers.regions import Function
 from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms.rules import Rule
 
-_KKT_UP_TO = 256  # variables and constraints together
-_KKT_STEPS = 10
-_FIRST_STIFFNESS = 10.0
-_FIRST_TOLERANCE = 1e-2
-_MOST_SOFTENINGS = 2
+_FIRST_PENALTY = 10.0  # in the scales: a whole violation then costs more than f can gain
+_FIRST_TOLERANCE = 1e-2  # early multipliers are rough, so their minima may be
+_HORIZON_GROWTH = 100.0
+_FAST, _SLOW = 0.1, 0.9  # shares of the violation that a round leaves
+_ROUNDS_BEFORE_RESTORING = 3
+_MOST_RESETS = 2
 _MOST_ROUNDS = 200
-
-
-class _Scales(NamedTuple):
-    """How much each function changes over the size of x, which makes their units comparable."""
-
-    length: jax.Array
-    objective: jax.Array
-    constraints: jax.Array
 
 
 class _State(NamedTuple):
     x: jax.Array
     y: jax.Array
-    scales: _Scales
-    stiffness: jax.Array  # ρ, in those scales
-    shortfall: jax.Array  # of each constraint, after the last round
-    tolerance: jax.Array  # for the next round
-    extent: jax.Array
-    idle: jax.Array  # rounds in a row that came no closer
-    softened: jax.Array
-    rounds: jax.Array
+    travel: jax.Array
+    scales: Scales
+    penalty: jax.Array  # of each constraint, in those scales
+    violation: jax.Array  # of each constraint, at the last minimum
+    tolerance: jax.Array  # for the next one
+    horizon: jax.Array  # in those scales, beyond which a minimization counts as diverged
+    stalls: jax.Array  # rounds in a row that came no closer to the constraints
+    resets: jax.Array  # of the penalty
+
+    @property
+    def penalties(self) -> jax.Array:
+        """In the user's units."""
+        spans = self.scales.constraints
+        return self.penalty * (self.scales.objective / spans) / spans
+
+    @property
+    def restoring(self) -> jax.Array:
+        """Whether to minimize the violation alone, which shows if the constraints conflict."""
+        return self.stalls % (_ROUNDS_BEFORE_RESTORING + 1) == _ROUNDS_BEFORE_RESTORING
+
+
+class _Round(NamedTuple):
+    """What one minimization found."""
+
     code: jax.Array
-    steps: jax.Array
-    evaluations: jax.Array
-    path: jax.Array
+    x: jax.Array
+    y: jax.Array
+    violation: jax.Array
+    allowed: jax.Array  # the violation that errors in x would explain
+    progress: jax.Array  # the share of the violation that is left
+
+    @property
+    def diverged(self) -> jax.Array:
+        return (self.code == Status.UNBOUNDED) | (self.code == Status.NON_FINITE)
+
+    @property
+    def feasible(self) -> jax.Array:
+        return (self.violation <= self.allowed).all()
 
 
 def solve(
     constraints: Constraints, method: Rule, options: loop.Options
-) -> tuple[loop.Outcome, jax.Array]:
+) -> tuple[Outcome, jax.Array]:
     """The outcome, and the multipliers."""
     objective, region = constraints.objective, constraints.region
-    x0 = region.enter(objective.point)
-    eps = float(jnp.finfo(x0.dtype).eps)
-    final = options.accuracy(x0)
+    surface = Surface(objective.value, region=region)
+    start = surface.sample(objective.point)
+    tolerances = Tolerances.for_solving(start.x, options.tolerance)
+    dense = is_dense(start.x.size + constraints.equal.size, THOROUGH)
 
-    def round_(state: _State) -> _State:
-        # After three idle rounds, one without the objective shows whether the constraints conflict.
-        searching = state.idle % 4 == 3
-        weights = state.stiffness * state.scales.objective / state.scales.constraints
-        weights /= state.scales.constraints
-        y = jnp.where(searching, 0, state.y)
-        tolerance = jnp.where(searching, final, state.tolerance)
+    def round_(carry: tuple[_State, Outcome, jax.Array]) -> tuple[_State, Outcome, jax.Array]:
+        state, total, rounds = carry
+        tolerance = jnp.where(state.restoring, tolerances.step, state.tolerance)
+        budget = options.max_steps - total.steps
         inner = loop.solve(
-            Surface(_augmented(constraints, y, weights, ~searching), region=region),
+            Surface(_augmented_lagrangian(constraints, state), region=region),
             state.x,
             method,
             objective.coordinates,
-            options._replace(max_steps=options.max_steps - state.steps, tolerance=tolerance),
+            options._replace(
+                max_steps=budget,
+                tolerance=tolerance,
+                idle_variables=True,
+                horizon=state.horizon * state.scales.variables,
+            ),
         )
-        x, values = inner.best.x, constraints.values(inner.best.x)
-        updated = constraints.admissible(y + weights * values)
-        lost = (inner.code == Status.UNBOUNDED) | (inner.code == Status.NON_FINITE)
-        # Far out, rounding excuses any shortfall. That counts only if no stiffness holds x back.
-        excused = ~lost | (state.stiffness > 1 / eps)
-        extent = jnp.maximum(state.extent, abs(x).max() * excused)
-        shortfall = constraints.shortfall(x, updated)
-        allowed = constraints.allowance(x, jnp.minimum(final**1.5, 1e-6), extent)
-        feasible = (shortfall <= allowed).all()
+        found = _assessed(constraints, state, inner, start.x, tolerances)
+        code = _verdict(state, found, rounds, tolerances)
+        new = _updated(constraints, state, found, start.x, tolerances)
+        if dense:
+            history = History(start, new.travel, stuck=code == Status.SUCCESS)
+            wanted = ~state.restoring & (inner.code <= Status.STALLED)
+            most = jnp.minimum(sqp.STEPS * options.polish, budget - inner.steps)
+            most = jnp.where(wanted, most, -1)
+            best, evaluations = sqp.polish(
+                constraints, new.x, new.y, new.penalties, new.scales, history, tolerances, most
+            )
+            allowed = constraints.allowance(best.x, new.travel, tolerances)
+            feasible = (constraints.violation(best.x, best.y) <= allowed).all()
+            certified = feasible & (best.minimum | (best.stationary & (code == Status.SUCCESS)))
+            code = jnp.where(code == Status.SUCCESS, _unless_stuck(state), code)
+            code = jnp.where(certified, Status.SUCCESS, code).astype(jnp.int32)
+            kept = certified | ((code == RUNNING) & options.polish)
+            new = choose(kept, _polished(new, best, tolerances), new)
+            inner = inner._replace(
+                steps=inner.steps + kept * best.steps,
+                polish_steps=inner.polish_steps + kept * best.steps,
+                evaluations=inner.evaluations + evaluations,
+            )
+        return new, _joined(total, inner, new.x, code, options.max_steps), rounds + 1
 
-        now, before = (
-            trees.norm(short / state.scales.constraints) for short in (shortfall, state.shortfall)
-        )
-        closer = now < 0.9 * before
-        halted = (inner.code == Status.SUCCESS) | (inner.code == Status.STALLED)
-        near = (shortfall <= allowed / eps**0.25).all()
-        # A round may stall because it is too stiff for the precision, so a softer one follows.
-        soften = feasible & (inner.code == Status.STALLED) & (state.softened < _MOST_SOFTENINGS)
-        code = jnp.select(
-            [
-                (inner.code == Status.NON_FINITE) & (state.rounds == 0),
-                feasible & ~searching & (lost | (halted & ~soften & (tolerance <= final))),
-                searching & halted & ~closer & ~feasible,
-                state.rounds >= _MOST_ROUNDS,
-            ],
-            [
-                inner.code,
-                inner.code,
-                jnp.where(near, Status.STALLED, Status.INFEASIBLE),
-                Status.STALLED,
-            ],
-            RUNNING,
-        ).astype(jnp.int32)
-
-        fast = ~lost & (feasible | (now <= 0.1 * before))
-        growth = jnp.where(fast | searching, 1, jnp.where(closer | lost, 10, 100))
-        scales = _measured(constraints, x, state.scales)
-        lowest = state.scales.objective * jnp.where(soften, 0, jnp.where(fast, 0.1, 1))
-        scales = scales._replace(objective=jnp.maximum(scales.objective, lowest))
-        y, evaluations = jnp.where(searching, state.y, updated), inner.evaluations
-        if x.size + y.size <= _KKT_UP_TO:
-            wanted = ~lost & ~searching & ((code == RUNNING) | (code == Status.SUCCESS))
-            *polished, tries, error = _newton_steps(constraints, x, y, weights, scales, wanted)
-            # A solution must not trade feasibility for stationarity.
-            harmless = (code == RUNNING) | (constraints.shortfall(*polished) <= allowed).all()
-            x, y = choose(harmless, polished, [x, y])
-            evaluations, now = evaluations + tries, jnp.minimum(now, error)
-
-        after = state._replace(
-            x=x,
-            y=y,
-            scales=scales,
-            shortfall=jnp.where(searching, state.shortfall, shortfall),
-            tolerance=jnp.clip(jnp.where(feasible, 0, now / 10), final, state.tolerance),
-            extent=extent,
-            idle=jnp.where((closer & ~searching) | feasible, 0, state.idle + 1),
-        )
-        after = choose(lost & (code != Status.UNBOUNDED), state, after)
-        steps = jnp.minimum(state.steps + jnp.maximum(inner.steps, 1), options.max_steps)
-        index = jnp.arange(options.path_length)[:, None]
-        path = jnp.where(index > state.steps, jnp.roll(inner.path, state.steps, 0), state.path)
-        return after._replace(
-            stiffness=jnp.where(soften, _FIRST_STIFFNESS, state.stiffness * growth),
-            softened=state.softened + soften,
-            rounds=state.rounds + 1,
-            code=code,
-            steps=steps,
-            evaluations=state.evaluations + evaluations,
-            path=jnp.where(index >= steps, after.x, path),
-        )
-
-    one, y = jnp.ones((), x0.dtype), jnp.zeros(constraints.equal.size, x0.dtype)
+    y, zero = jnp.zeros(constraints.equal.size, start.x.dtype), jnp.int32(0)
     state = _State(
-        x=x0,
+        x=start.x,
         y=y,
-        scales=_measured(constraints, x0, _Scales(one, one, y + 1)),
-        stiffness=one * _FIRST_STIFFNESS,
-        shortfall=y + jnp.inf,
-        tolerance=jnp.maximum(one * _FIRST_TOLERANCE, final),
-        extent=abs(x0).max(),
-        idle=jnp.int32(0),
-        softened=jnp.int32(0),
-        rounds=jnp.int32(0),
-        code=jnp.int32(RUNNING),
-        steps=jnp.int32(0),
-        evaluations=jnp.int32(1),
-        path=jnp.broadcast_to(x0, (options.path_length, x0.size)),
+        travel=jnp.zeros_like(start.x),
+        scales=Scales.at(constraints, start.x, abs(start.x)).or_one(),
+        penalty=y + _FIRST_PENALTY,
+        violation=y + jnp.inf,
+        tolerance=jnp.maximum(_FIRST_TOLERANCE, tolerances.step).astype(y.dtype),
+        horizon=jnp.full_like(start.value, _HORIZON_GROWTH),
+        stalls=zero,
+        resets=zero,
     )
-    state = jax.lax.while_loop(
-        lambda state: (state.code == RUNNING) & (state.steps < options.max_steps), round_, state
+    path = jnp.broadcast_to(start.x, (options.path_length, start.x.size))
+    total = Outcome(start, zero + RUNNING, zero, zero, zero + 1, path)
+    state, total, _ = jax.lax.while_loop(
+        lambda c: (c[1].code == RUNNING) & (c[1].steps < options.max_steps),
+        round_,
+        (state, total, zero),
     )
-    code = jnp.where(state.code == RUNNING, Status.OUT_OF_STEPS, state.code)
-    best = Surface(objective.value).sample(state.x)
-    return loop.Outcome(best, code, state.steps, state.evaluations, state.path), state.y
+    code = jnp.where(total.code == RUNNING, Status.OUT_OF_STEPS, total.code)
+    return total._replace(best=surface.sample(state.x), code=code), state.y
 
 
-def _augmented(constraints: Constraints, y: jax.Array, weights: jax.Array, on: jax.Array) -> Any:
-    """f + Σ (y·c + ρ·c²/2), where a slack inequality counts as no lower than −y/ρ."""
+def _augmented_lagrangian(constraints: Constraints, state: _State) -> Function:
+    """A slack inequality counts as no lower than −y/ρ (17.64 in the book)."""
+    y = jnp.where(state.restoring, 0, state.y)
+    penalties = state.penalties / jnp.where(state.restoring, state.penalty, 1)
 
     def value(x: jax.Array) -> jax.Array:
         c = constraints.values(x)
-        c = jnp.where(~constraints.equal & (y + weights * c <= 0), -y / weights, c)
-        return on * constraints.objective.value(x) + c @ (y + weights * c / 2)
+        c = jnp.where(~constraints.equal & (y + penalties * c <= 0), -y / penalties, c)
+        return ~state.restoring * constraints.objective.value(x) + c @ (y + penalties * c / 2)
 
     return value
 
 
-def _measured(constraints: Constraints, x: jax.Array, old: _Scales) -> _Scales:
-    """The scales at x. One that cannot be measured there stays as it was."""
-    length = jnp.maximum(abs(x).max(), 1)
-    slope = trees.norm(jax.grad(constraints.objective.value)(x))
-    spans = jnp.maximum(constraints.reach(x, length), abs(constraints.values(x)))
-    new = _Scales(length, slope * length, spans)
-    return jax.tree.map(lambda a, b: jnp.where((a > 0) & (a < jnp.inf), a, b), new, old)
+def _assessed(
+    constraints: Constraints, state: _State, inner: Outcome, x0: jax.Array, tolerances: Tolerances
+) -> _Round:
+    x = inner.best.x
+    y = constraints.admissible(state.y + state.penalties * constraints.values(x))
+    violation = constraints.violation(x, jnp.where(state.restoring, 0, y))
+    now, before = (trees.norm(v / state.scales.constraints) for v in (violation, state.violation))
+    # Far out, rounding would excuse any violation.
+    diverged = (inner.code == Status.UNBOUNDED) | (inner.code == Status.NON_FINITE)
+    near = jnp.where(diverged, state.x, x)
+    allowed = constraints.allowance(near, jnp.maximum(state.travel, abs(near - x0)), tolerances)
+    return _Round(inner.code, x, y, violation, allowed, now / before)
 
 
-def _newton_steps(
-    constraints: Constraints,
-    x: jax.Array,
-    y: jax.Array,
-    weights: jax.Array,
-    scales: _Scales,
-    wanted: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Newton's method on the KKT conditions, for as long as it halves their error.
+def _verdict(state: _State, found: _Round, rounds: jax.Array, tolerances: Tolerances) -> jax.Array:
+    halted = ~found.diverged & (found.code != Status.OUT_OF_STEPS)
+    finished = found.feasible & halted & (state.tolerance <= tolerances.step)
+    unstoppable = state.horizon > tolerances.eps**-2
+    conflict = state.restoring & halted & ~found.feasible & ~(found.progress < _SLOW)
+    nearly = (found.violation <= found.allowed / tolerances.eps**0.25).all()
+    cases = [
+        ((found.code == Status.NON_FINITE) & (rounds == 0), found.code),
+        (conflict, jnp.where(nearly, Status.STALLED, Status.INFEASIBLE)),
+        (rounds >= _MOST_ROUNDS, Status.STALLED),
+        (state.restoring, RUNNING),
+        (finished & (found.code == Status.STALLED), _unless_stuck(state)),
+        (finished | (found.diverged & unstoppable), found.code),
+    ]
+    return jnp.select(*zip(*cases, strict=True), RUNNING).astype(jnp.int32)
 
-    Returns the best x and y, the number of steps, and the error there.
-    """
-    box = constraints.widened(constraints.box)
-    eps, size = float(jnp.finfo(x.dtype).eps), x.size
-    units = jnp.append(jnp.full_like(x, scales.objective / scales.length), scales.constraints)
-    even = jnp.sqrt(scales.objective) / units
-    # Redundant constraints and flat directions make the matrix singular; this damping does not.
-    damping = eps ** (2 / 3) * jnp.diag(jnp.append(jnp.ones_like(x), -jnp.ones_like(y)))
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        point, best, least, tries, _ = carry
-        x, y = point[:size], point[size:]
-        active = constraints.equal | (y + weights * constraints.values(x) > 0)
-        point = jnp.append(x, jnp.where(active, y, 0))
-        system, _ = Surface(constraints.saddle_function(active), region=box).newton_system(point)
-        error = abs(system.gradient / units).max()
-        improved = error < least / 2
-        best, least = choose(improved, (point, error), (best, least))
+def _unless_stuck(state: _State) -> jax.Array:
+    """A feasible point that is not certified gets more rounds, with the penalty reset."""
+    return jnp.where(state.resets < _MOST_RESETS, RUNNING, Status.STALLED)
 
-        matrix, factors = balanced(matrix_of(system.product, point) * even * even[:, None])
-        factors *= even
-        change = factors * jnp.linalg.solve(matrix + damping, -factors * system.gradient)
-        point = box.enter(point + system.lift(jnp.where(jnp.isfinite(change), change, 0)))
-        point = jnp.append(point[:size], constraints.admissible(point[size:]))
-        going = (improved | (tries < 2)) & (least > 4 * eps) & (tries < _KKT_STEPS)
-        return point, best, least, tries + 1, going
 
-    point = jnp.append(x, y)
-    start = point, point, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), wanted
-    _, best, least, tries, _ = jax.lax.while_loop(lambda carry: carry[4], step, start)
-    return best[:size], best[size:], tries, least
+def _updated(
+    constraints: Constraints, state: _State, found: _Round, x0: jax.Array, tolerances: Tolerances
+) -> _State:
+    """The next multipliers, penalties and tolerance. After a divergence, it tries again."""
+    travel = jnp.maximum(state.travel, abs(found.x - x0))
+    fast = found.feasible | (found.progress <= _FAST) | state.restoring
+    lagging = found.violation > jnp.maximum(_FAST * state.violation, found.allowed)
+    growth = jnp.where(fast | ~lagging, 1, jnp.where(found.progress < _SLOW, 10, 100))
+    # A penalty can be too high for the precision, so it starts anew at a feasible point.
+    reset = found.feasible & ~state.restoring & (state.tolerance <= tolerances.step)
+    size = jnp.maximum(abs(found.x), travel)
+    scales = Scales.at(constraints, found.x, size).otherwise(state.scales)
+    # The slope of f may vanish on the way, which must not take the penalties with it.
+    least = state.scales.objective * jnp.where(reset, tolerances.eps**0.5, jnp.where(fast, 0.1, 1))
+    error = trees.norm(found.violation / scales.constraints) * ~found.feasible
+    closer = found.feasible | ((found.progress < _SLOW) & ~state.restoring)
+    new = _State(
+        x=found.x,
+        y=jnp.where(state.restoring, state.y, found.y),
+        travel=travel,
+        scales=scales._replace(objective=jnp.maximum(scales.objective, least)),
+        penalty=jnp.where(reset, _FIRST_PENALTY, state.penalty * growth),
+        violation=jnp.where(state.restoring, state.violation, found.violation),
+        tolerance=jnp.clip(error / 10, tolerances.step, state.tolerance),
+        horizon=state.horizon,
+        stalls=jnp.where(closer, 0, state.stalls + 1),
+        resets=state.resets + reset,
+    )
+    retry = state._replace(
+        penalty=state.penalty * jnp.where(found.feasible, 1, 10),
+        horizon=state.horizon * _HORIZON_GROWTH,
+        stalls=state.stalls + ~found.feasible,
+    )
+    return choose(found.diverged, retry, new)
+
+
+def _polished(state: _State, best: sqp.Candidate, tolerances: Tolerances) -> _State:
+    tolerance = jnp.clip(best.error / 10, tolerances.step, state.tolerance)
+    return state._replace(x=best.x, y=best.y, tolerance=tolerance)
+
+
+def _joined(
+    total: Outcome, inner: Outcome, x: jax.Array, code: jax.Array, max_steps: jax.Array
+) -> Outcome:
+    """The counts and the path of all rounds, after one more that ended at ``x``."""
+    steps = jnp.minimum(total.steps + jnp.maximum(inner.steps, 1), max_steps)
+    index = jnp.arange(len(total.path))[:, None]
+    path = jnp.where(index > total.steps, jnp.roll(inner.path, total.steps, 0), total.path)
+    return total._replace(
+        code=code,
+        steps=steps,
+        polish_steps=total.polish_steps + inner.polish_steps,
+        evaluations=total.evaluations + inner.evaluations,
+        path=jnp.where(index >= steps, x, path),
+    )

@@ -15,13 +15,11 @@ from jaxopt_notes._objective.batches import Batches
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes._objective.objective import Objective
-from jaxopt_notes.linalg.dense import column_lengths
-from jaxopt_notes.linalg.lanczos import irregular
-from jaxopt_notes.solvers.inspection import DENSE_UP_TO
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg.dense import column_lengths, is_dense
+from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
-
-_PROBES = 8
 
 Constraint = Callable[..., Tree] | list[Callable[..., Tree]] | None
 """A function of ``(params, *args)`` that returns numbers in any tree; or a list of them."""
@@ -108,21 +106,22 @@ class Constraints(NamedTuple):
         """By how much each constraint is violated."""
         return abs(self.admissible(self.values(x)))
 
-    def reach(self, x: jax.Array, moves: jax.Array) -> jax.Array:
-        """How much each constraint changes if each variable moves that far (large x: roughly)."""
-        if x.size <= DENSE_UP_TO:
-            probes = jnp.eye(x.size, dtype=x.dtype)
-        else:
-            probes = irregular(jnp.tile(x, _PROBES)).reshape(_PROBES, -1) * (3 / _PROBES) ** 0.5
-        return column_lengths(jax.vmap(linearized(self.values, x)[1])(probes * moves))
-
-    def shortfall(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def violation(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """The excess; and for an inequality with a multiplier, also its slack."""
         return jnp.where(y > 0, abs(self.values(x)), self.excess(x))
 
-    def allowance(self, x: jax.Array, share: Any, extent: jax.Array) -> jax.Array:
-        """The shortfall that an error of that share of x, or of rounding, would explain."""
-        return self.reach(x, share * abs(x) + 16 * jnp.finfo(x.dtype).eps * extent)
+    def allowance(self, x: jax.Array, travel: jax.Array, tolerances: Tolerances) -> jax.Array:
+        """The violation that errors in a constraint's own variables would explain.
+
+        A variable that ends at 0 keeps a rounding error of the way that it came. The cap on that
+        way only keeps a far start from excusing anything.
+        """
+        way = jnp.minimum(travel, abs(x).max() + tolerances.eps * travel)
+        moves = tolerances.feasibility * abs(x) + tolerances.rounding * way
+        push = linearized(self.values, x)[1]
+        if is_dense(x.size):
+            return column_lengths(jax.vmap(push)(jnp.diag(moves)))
+        return row_lengths(push, moves)
 
     def widened(self, box: Box) -> Box:
         """The bounds of a point (x, y)."""

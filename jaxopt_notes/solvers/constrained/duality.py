@@ -13,6 +13,7 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
@@ -155,8 +156,9 @@ def _dual_ascent(
     _, dual = run(objective.with_model(start, {}), Surface(negative, region=signs), method, chosen)
     primal = _relaxed(constraints, dual.params)
     x, y = primal.params, dual.params
-    allowed = constraints.allowance(x, chosen.accuracy(x), abs(jnp.append(x, x0)).max())
-    unmet = dual.success & (constraints.shortfall(x, y) > allowed).any()
+    tolerances = Tolerances.for_judging(x, chosen.tolerance)
+    allowed = constraints.allowance(x, abs(x - x0), tolerances) * tolerances.step**-0.5
+    unmet = dual.success & (constraints.violation(x, y) > allowed).any()
     # A Lagrangian without a minimum says nothing about the problem itself.
     code = jnp.where(unmet | (primal.code == Status.UNBOUNDED), Status.STALLED, dual.code)
     code = jnp.where(dual.code == Status.UNBOUNDED, Status.INFEASIBLE, code)

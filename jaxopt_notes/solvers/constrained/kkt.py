@@ -14,12 +14,16 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import Kind
-from jaxopt_notes.linalg.dense import Columns, column_lengths, matrix_of
+from jaxopt_notes.curvature.certify import certify
+from jaxopt_notes.curvature.probing import Sample
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg import newton
+from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths
 from jaxopt_notes.linalg.eigen import ROUNDING, eigh
-from jaxopt_notes.linalg.lanczos import irregular
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
-from jaxopt_notes.solvers.methods.recipes import newton
+from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, tangent_system
+from jaxopt_notes.solvers.methods import recipes
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.regions import Box, Region
 from jaxopt_notes.solvers.result import Multipliers
@@ -99,8 +103,8 @@ def check_kkt(
 
     Args:
         multipliers: By default, those that come closest to making the point stationary.
-        tolerance: A condition holds if moving each variable by this share of max(|x|, 1) could
-            account for its error. The default is 1e-6 in float64 and 3e-4 in float32.
+        tolerance: A condition holds if moving each variable by this share of itself could
+            account for its error. The default is 1e-6 in float64 and 2e-5 in float32.
 
     >>> circle = lambda p: p @ p - 2
     >>> [jn.check_kkt(jnp.sum, p, equalities=circle).kind.name for p in ([-1, -1], [1, 1])]
@@ -130,52 +134,59 @@ def _check(
 ) -> KKTReport:
     constraints, x = Constraints.of(objective, region, given), objective.point
     box = constraints.box
-    count = constraints.equal.size
+    count, tolerances = constraints.equal.size, Tolerances.for_judging(x, tolerance)
     checks.matrix_fits(count + x.size, x.size, x.dtype, "the status of minimize() needs none")
-    if tolerance is None:
-        tolerance = max(1e-6, float(jnp.finfo(x.dtype).eps) ** 0.5)
     side = jnp.where(box.lower - x >= x - box.upper, -1, 1).astype(x.dtype)
     rows = _Rows(
         jnp.append(constraints.values(x), jnp.maximum(box.lower - x, x - box.upper)),
         jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)]),
         jnp.append(constraints.equal, box.lower == box.upper),
     )
-    moves = tolerance * jnp.maximum(abs(x), 1)
+    value, gradient = jax.value_and_grad(objective.value)(x)
+    scales = Scales.at(constraints, x, abs(x)).or_one()
+    # A variable at 0 has no size, but f cannot feel a rounding error of the way that changes f.
+    felt = abs(value) / jnp.maximum(abs(gradient), scales.objective / scales.variables)
+    moves = tolerances.step * abs(x) + tolerances.rounding * jnp.minimum(felt, scales.variables)
     slack = abs(rows.jacobian) @ moves
     active = rows.equal | (rows.values >= -slack)
-    gradient = jax.grad(objective.value)(x)
 
     if multipliers is None:
-        y = _estimated(gradient, rows, active, tolerance)
+        balanced = rows._replace(jacobian=rows.jacobian * scales.variables)
+        y = _estimated(gradient * scales.variables, balanced, active, tolerances.step)
     else:
         y = constraints.flat(multipliers)
         pushes = -side * (gradient + y @ rows.jacobian[:count])
         y = jnp.append(y, jnp.where(active[count:], pushes, 0))
 
-    def hessian(x: jax.Array, y: jax.Array) -> jax.Array:
-        surface = Surface(lambda x: constraints.lagrangian(x, y[:count]), region=box)
-        return matrix_of(surface.derivatives(x)[1], x)
+    local = Linearization.at(constraints, x, y[:count], scales)
+    on_them = local._replace(values=0 * local.values)
+    system, normals = tangent_system(on_them, active[:count], ~active[count:], tolerances)
+    model = newton.solve(system, local.eps, "step", dense=True)
+    surface = Surface(lambda x: constraints.lagrangian(x, y[:count]), region=constraints.region)
+    here = Sample(x, constraints.lagrangian(x, y[:count]), local.gradient)
+    certificate = certify(surface.sample, here, system, model, tolerances)
 
-    nearby = box.enter(x + 4 * moves * jnp.sign(irregular(x))), y * (1 + 4 * tolerance)
-    matrix, shaken = jax.lax.map(
-        lambda point: hessian(*point), jax.tree.map(lambda *p: jnp.stack(p), (x, y), nearby)
-    )
-    residual = abs(gradient + y @ rows.jacobian)
-    allowed = tolerance * (abs(gradient) + abs(y) @ abs(rows.jacobian)) + abs(matrix) @ moves
-    allowed += ROUNDING * jnp.finfo(x.dtype).eps * abs(gradient).max()
+    allowed = local.uncertainty(moves + abs(certificate.step), tolerances)
+    balanced_by_y = jnp.array(True)
+    if multipliers is not None:
+        missing = normals.solve(local.units * local.gradient * ~active[count:])
+        balanced_by_y = (abs(missing @ local.jacobian) <= allowed).all()
     binding = (abs(y[:, None] * rows.jacobian) > allowed).any(1)
     signed = jnp.where(rows.equal, 0, y)
+    residual = abs(gradient + y @ rows.jacobian)
     excess = jnp.where(rows.equal, abs(rows.values), jnp.maximum(rows.values, 0))
     errors = residual, excess, jnp.maximum(-signed, 0), abs(jnp.where(signed, y * rows.values, 0))
-    passes = residual <= allowed, excess <= slack, ~binding | (signed >= 0), ~binding | active
+    level = certificate.stationary & balanced_by_y
+    passes = level, excess <= slack, ~binding | (signed >= 0), ~binding | active
     holds = {name: passed.all() for name, passed in zip(_CONDITIONS, passes, strict=True)}
 
-    kind, curvature = _kind(matrix, shaken, rows, active, binding | rows.equal, signed * binding)
+    nearby = box.project(x + 4 * certificate.step), y[:count] * (1 + 4 * tolerances.step)
+    shaken = Linearization.at(constraints, *nearby, scales).hessian
+    kind, curvature = _kind(local, shaken, rows, active, binding | rows.equal, signed * binding)
     stationary = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
+    stationary &= ~(certificate.falls & (kind == Kind.MINIMUM))
     kind = jnp.where(stationary, kind, Kind.NOT_STATIONARY)
-    kind = jnp.where(
-        trees.all_finite((objective.value(x), residual, matrix)), kind, Kind.UNDETERMINED
-    )
+    kind = jnp.where(trees.all_finite((value, residual, local.hessian)), kind, Kind.UNDETERMINED)
 
     parts = constraints.coordinates.tree(y[:count])
     if isinstance(region, Box):
@@ -193,7 +204,7 @@ def _check(
 def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: Any) -> jax.Array:
     """The least-squares multipliers. Where redundancy leaves a choice, those with μ ≥ 0."""
     matrix = (rows.jacobian * active[:, None]).T
-    columns = Columns.of(matrix)
+    columns = ScaledSVD.of(matrix)
     free = columns.solve(-gradient) * active
     factor = trees.reciprocal_scale(abs(gradient).max())
 
@@ -202,13 +213,13 @@ def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: A
 
     units = factor * columns.lengths
     bounds = jnp.where(rows.equal, -np.inf, 0), jnp.where(active, np.inf, 0)
-    signed = minimize(misfit, free * units, newton(), bounds=bounds, escape_saddles=False)
+    signed = minimize(misfit, free * units, recipes.newton(), bounds=bounds, escape_saddles=False)
     as_good = jnp.sqrt(signed.value) <= jnp.sqrt(misfit(free * units)) + tolerance
     return jnp.where(as_good, signed.params / units, free)
 
 
 def _kind(
-    hessian: jax.Array,
+    local: Linearization,
     shaken: jax.Array,
     rows: _Rows,
     active: jax.Array,
@@ -216,24 +227,30 @@ def _kind(
     pushes: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The kind of a stationary point, and its least curvature. ``shaken`` is a Hessian nearby."""
-    normals = rows.jacobian / trees.nonzero(column_lengths(rows.jacobian.T))[:, None]
-    eps = jnp.finfo(hessian.dtype).eps
+    eps = jnp.finfo(shaken.dtype).eps
 
-    def along(kept: jax.Array) -> tuple[jax.Array, ...]:
-        """The extreme curvatures that keep those constraints, the way down, and their error."""
-        columns = Columns.of(normals * kept[:, None], jnp.ones_like(hessian[0]))
+    def along(kept: jax.Array, units: jax.Array) -> tuple[jax.Array, ...]:
+        """The extreme curvatures that keep those constraints, how the way down moves all the
+        constraints, and the error of the curvatures."""
+        hessian, nearby = (matrix * units * units[:, None] for matrix in (local.hessian, shaken))
+        normals = rows.jacobian * units
+        normals /= trees.nonzero(column_lengths(normals.T))[:, None]
+        columns = ScaledSVD.of(normals * kept[:, None], jnp.ones_like(hessian[0]))
         tangent = columns.values <= eps**0.5
         basis = columns.right * tangent[:, None]
         reduced = basis @ hessian @ basis.T
         # The mean lies between the extremes, so it can stand in for the other directions.
         values, vectors = eigh(reduced + jnp.diag(~tangent * jnp.trace(reduced) / tangent.sum()))
-        error = trees.norm(basis @ (shaken - hessian) @ basis.T)
+        error = trees.norm(basis @ (nearby - hessian) @ basis.T)
         error += ROUNDING * eps * abs(hessian).max()
         lowest = jnp.where(tangent.any(), values[0], jnp.inf)
-        return lowest, jnp.where(tangent.any(), values[-1], -jnp.inf), vectors[0] @ basis, error
+        highest = jnp.where(tangent.any(), values[-1], -jnp.inf)
+        return lowest, highest, normals @ (vectors[0] @ basis), error
 
-    lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active]))
-    leaving = normals @ ways[0] * active
+    # The last case is in the user's units, for the report alone.
+    units = jnp.stack([local.units, local.units, jnp.ones_like(local.units)])
+    lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active, binding]), units)
+    leaving = ways[0] * active
     is_open = (leaving <= eps**0.5).all() | (leaving >= -(eps**0.5)).all()
     down = lowest < -errors
     verdicts = {
@@ -243,4 +260,4 @@ def _kind(
         Kind.SADDLE: down[1] | (down[0] & is_open),
         Kind.DEGENERATE: ~down[0],
     }
-    return jnp.select(list(verdicts.values()), list(verdicts), Kind.UNDETERMINED), lowest[0]
+    return jnp.select(list(verdicts.values()), list(verdicts), Kind.UNDETERMINED), lowest[2]

@@ -15,7 +15,7 @@ from jaxopt_notes._core.tracing import trace
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.parameters import as_parameters
 from jaxopt_notes.linalg import cg, exact
-from jaxopt_notes.linalg.dense import Columns
+from jaxopt_notes.linalg.dense import ScaledSVD
 from jaxopt_notes.solvers.fitting.nonlinear import standard_errors
 from jaxopt_notes.solvers.result import Result
 
@@ -60,7 +60,7 @@ def _least_squares(A: jax.Array, b: jax.Array, weights: Any, ridge: Any) -> Resu
         A = jnp.concatenate([A, trees.sqrt(trees.cast(ridge, dtype)) * jnp.eye(size, dtype=dtype)])
         b = jnp.pad(b, (0, size))
     x, residuals = _solution(A, b)
-    columns, length = Columns.of(A), trees.norm(residuals)
+    columns, length = ScaledSVD.of(A), trees.norm(residuals)
     return Result(
         code=jnp.where(trees.all_finite((x, length)), Status.SUCCESS, Status.NON_FINITE),
         params=x,
@@ -72,7 +72,7 @@ def _least_squares(A: jax.Array, b: jax.Array, weights: Any, ridge: Any) -> Resu
     )
 
 
-def _shortest(columns: Columns, x: jax.Array) -> jax.Array:
+def _shortest(columns: ScaledSVD, x: jax.Array) -> jax.Array:
     """``x`` without its part in the null space, in the original units."""
 
     def project() -> jax.Array:
@@ -82,7 +82,7 @@ def _shortest(columns: Columns, x: jax.Array) -> jax.Array:
     return jax.lax.cond(columns.rank < x.size, project, lambda: x)
 
 
-def _augmented(columns: Columns, f: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _augmented(columns: ScaledSVD, f: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The x and r with r + A·x = f and Aᵀ·r = g."""
     kept = jnp.where(columns.values > 0, f @ columns.left, 0)
     shift = kept - columns.right @ (g / columns.lengths) * columns.inverses
@@ -92,7 +92,7 @@ def _augmented(columns: Columns, f: jax.Array, g: jax.Array) -> tuple[jax.Array,
 @jax.custom_jvp
 def _solution(A: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The solution and its residual, refined together (Björck, 1967)."""
-    columns = Columns.of(A)
+    columns = ScaledSVD.of(A)
 
     def refine(_: Any, old: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         x, r = old
@@ -107,7 +107,7 @@ def _solution(A: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 @_solution.defjvp
 def _solution_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     (A, _), (dA, db), (x, r) = primals, tangents, _solution(*primals)
-    columns = Columns.of(A)
+    columns = ScaledSVD.of(A)
     dx, dr = _augmented(columns, db - dA @ x, -r @ dA)
     return (x, r), (dx * jnp.where(columns.rank < x.size, jnp.nan, 1), dr)
 
@@ -173,5 +173,5 @@ def _conjugate_gradient(A: Any, b: Tree, inverse: Any, tolerance: Any, max_steps
     x, (code, steps) = jax.lax.custom_linear_solve(
         on_vectors(A), right, solve, symmetric=True, has_aux=True
     )
-    x = trees.valued(x * jnp.where(code == Status.SUCCESS, 1, jnp.nan), x)
+    x = trees.straight_through(x * jnp.where(code == Status.SUCCESS, 1, jnp.nan), x)
     return Result(code, coordinates.tree(x), -(x @ right) / 2, steps, steps + 1)

@@ -14,9 +14,12 @@ from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import jacobian_of
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
+from jaxopt_notes.linalg.dense import ScaledSVD, ScaledEigh, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.fitting.errors import deviations as hessian_deviations
+from jaxopt_notes.solvers.mending import mended, mending_if_needed
+from jaxopt_notes.solvers.regions import Region
 from jaxopt_notes.solvers.methods.line_search import strong_wolfe
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
@@ -82,13 +85,13 @@ def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> 
 
     x, found = run(objective, Surface(half_squares, residuals), method, chosen)
     jacobian = jacobian_of(residuals, x)[1]
-    columns = Columns.of(jacobian)
+    columns = ScaledSVD.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
     errors = objective.coordinates.tree(standard_errors(columns, spread))
     return replace(found, standard_errors=errors, rank=columns.rank)
 
 
-def standard_errors(columns: Columns, spread: jax.Array) -> jax.Array:
+def standard_errors(columns: ScaledSVD, spread: jax.Array) -> jax.Array:
     deviations = columns.deviations()
     return jnp.where(jnp.isinf(deviations), jnp.inf, spread * deviations)
 
@@ -119,7 +122,7 @@ def maximum_likelihood(
     objective = Objective.of(
         log_likelihood, x0, data, batch_size, args=args, only=only, mesh=mesh, output=trees.total
     )
-    chosen = options(objective, max_steps, None, True, False)
+    chosen = options(objective, max_steps, None, True, False)._replace(equilibrate=method is None)
     method = LBFGS if method is None else traced_method(method, objective.params)
     return whole(objective, _maximum_likelihood(objective, method, chosen))
 
@@ -132,10 +135,5 @@ def _maximum_likelihood(objective: Objective, method: Link, chosen: loop.Options
 
     surface = Surface(negative)
     x, found = run(objective, surface, method, chosen)
-    _, product, eps = surface.derivatives(x)
-    modes = Modes.of(matrix_of(product, x), eps)
-    firm, squares = modes.values > ROUNDING * modes.rounding, modes.vectors**2
-    variances = jnp.where(firm, 1 / modes.values, 0) @ squares
-    left_open = ~firm @ squares > eps**0.5 * squares.sum(0)
-    errors = jnp.where(found.success, jnp.where(left_open, jnp.inf, jnp.sqrt(variances)), jnp.nan)
+    errors = jnp.where(found.success, hessian_deviations(surface, x), jnp.nan)
     return replace(found, standard_errors=objective.coordinates.tree(errors))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes.linalg.dense import Modes, balanced, matrix_of
+from jaxopt_notes.linalg.dense import ScaledEigh, equilibrate, matrix_of
 from jaxopt_notes.solvers.surface import Sample, Surface, direction_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.settings import Flag
@@ -218,7 +218,7 @@ def newton_direction(saddle_free: Flag = False) -> Rule:
         product, eps = surface.curvature(here)
         hessian = matrix_of(product, here.x)
         if saddle_free:
-            modes = Modes.of(hessian, eps)
+            modes = ScaledEigh.of(hessian, eps)
             direction, exact = modes.solve_unsigned(here.gradient), modes.values[0] > modes.rounding
         else:
             direction, exact = _solve_shifted(hessian, here.gradient)
@@ -230,7 +230,7 @@ def newton_direction(saddle_free: Flag = False) -> Rule:
 
 def _solve_shifted(matrix: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Try Cholesky with growing shifts. Also returns whether none was needed."""
-    matrix, scales = balanced(matrix)
+    matrix, scales = equilibrate(matrix)
     least = jnp.maximum(-2 * jnp.diag(matrix).min(), jnp.finfo(b.dtype).eps ** 0.5)
 
     def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -15,6 +15,7 @@ from jaxopt_notes.transforms.value import piece
 
 _Share = Annotated[Any, checks.Range(0, 1, "()")]
 _MOST_TRIALS = 40
+HALVINGS = 30
 
 
 class _Trial(NamedTuple):
@@ -54,9 +55,9 @@ def _between(low: _Trial, high: _Trial, noise: jax.Array) -> jax.Array:
 
 
 def _bracketing(
-    surface: Surface, here: Sample, way: jax.Array, t: jax.Array, decrease: Any, flatness: Any
+    surface: Surface, here: Sample, way: jax.Array, t: jax.Array, c1: Any, c2: Any
 ) -> tuple[Sample, _Trial, jax.Array]:
-    """Search until the value has fallen enough, and the slope is within ``flatness`` of the first.
+    """Search until the value has fallen enough, and the slope is within ``c2`` of the first.
 
     If no trial succeeds, the last one goes back to the lowest point that was good.
     """
@@ -74,9 +75,9 @@ def _bracketing(
             # A path that bends along a bound has a kink, where no slope may be flat enough.
             promised = jnp.minimum(here.gradient @ (there.x - here.x), 0)
             bent = (onward != way).any()
-        good = _decreases(here, start, trial, decrease, promised)
+        good = _decreases(here, start, trial, c1, promised)
         good &= trial.value <= low.value + here.noise
-        done = last | (good & (bent | ~(abs(trial.slope) > -flatness * start.slope)))
+        done = last | (good & (bent | ~(abs(trial.slope) > -c2 * start.slope)))
         short = good & (trial.slope < 0)
         farther = t - trial.slope * (t - low.t) / (trial.slope - low.slope)
         farther = jnp.where(trial.slope > low.slope, jnp.clip(farther, 1.5 * t, 100 * t), 10 * t)
@@ -90,7 +91,7 @@ def _bracketing(
     return there, trial._replace(slope=start.slope), trials
 
 
-def _searching(decrease: Any, flatness: Any, scaled: bool, growth: float) -> Rule:
+def _searching(c1: Any, c2: Any, scaled: bool, growth: float) -> Rule:
     def search(fall: jax.Array, surface: Surface, here: Sample, direction: jax.Array) -> Any:
         direction = surface.region.usable(here.x, here.gradient, direction)
         slope = here.gradient @ direction
@@ -102,7 +103,7 @@ def _searching(decrease: Any, flatness: Any, scaled: bool, growth: float) -> Rul
             way *= trees.reciprocal_scale(abs(way).max())
             t = growth * fall / (here.gradient @ way)
             t = jnp.where((t > 0) & jnp.isfinite(t), t, 1)
-        there, taken, trials = _bracketing(surface, here, way, t, decrease, flatness)
+        there, taken, trials = _bracketing(surface, here, way, t, c1, c2)
         return taken.t * taken.slope, there, trials
 
     return search_rule(lambda x: jnp.zeros((), x.dtype), search)
@@ -112,8 +113,9 @@ def _searching(decrease: Any, flatness: Any, scaled: bool, growth: float) -> Rul
 def strong_wolfe(decrease: _Share = 1e-4, flatness: _Share = 0.9, scaled: Flag = True) -> Rule:
     """Find t with f(t) ≤ f(0) + decrease·t·f′(0) and |f′(t)| ≤ flatness·|f′(0)|.
 
-    It steps back from NaN and infinity. ``scaled`` says that the direction has about the right
-    length, as Newton's has; otherwise the first trial comes from the previous step.
+    These are Wolfe's c₁ and c₂. It steps back from NaN and infinity. ``scaled`` says that the
+    direction has about the right length, as Newton's has; otherwise the first trial comes from the
+    previous step.
 
     >>> method = jn.chain(jn.rms_scale(0.9), jn.strong_wolfe(scaled=False))
     >>> print(jn.minimize(lambda x: (x - 3) ** 2, 0.0, method).params)
@@ -142,7 +144,9 @@ def halve_until(
     """The first of here + step, here + step / 2, … that is finite and accepted; else ``here``."""
 
     def attempt(carry: tuple[Sample, jax.Array, jax.Array]) -> tuple[Sample, jax.Array, jax.Array]:
-        there = surface.sample(here.x + step * 0.5 ** carry[1].astype(step.dtype))
+        trials = carry[1].astype(step.dtype)
+        halvings = trials + jnp.maximum(trials - 4, 0) ** 2 // 4  # a wild step shrinks faster
+        there = surface.sample(here.x + step * 0.5**halvings)
         return there, carry[1] + 1, (there.finite & accept(there)) | (there.value == -jnp.inf)
 
     start = here, jnp.int32(0), jnp.array(False)

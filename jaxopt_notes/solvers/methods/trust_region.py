@@ -10,7 +10,7 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.trees import choose
 from jaxopt_notes._objective.derivatives import jacobian_of
 from jaxopt_notes.linalg import cg
-from jaxopt_notes.linalg.dense import Columns, column_lengths
+from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths
 from jaxopt_notes.solvers.surface import Sample, Surface, direction_rule, search_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.value import piece
@@ -89,7 +89,7 @@ def gauss_newton_direction() -> Rule:
 
     def step(_: Any, surface: Surface, here: Sample) -> tuple[Any, jax.Array]:
         residuals, jacobian = _linearized(surface, here.x)
-        return (), Columns.of(jacobian).solve(residuals)
+        return (), ScaledSVD.of(jacobian).solve(residuals)
 
     return direction_rule(lambda x: (), step)
 
@@ -104,7 +104,7 @@ def levenberg_marquardt() -> Rule:
     def search(old: Any, surface: Surface, here: Sample, _: jax.Array) -> Any:
         residuals, jacobian = _linearized(surface, here.x)
         lengths = jnp.maximum(old["lengths"], column_lengths(jacobian))
-        columns = Columns.of(jacobian, lengths)
+        columns = ScaledSVD.of(jacobian, lengths)
         along, squares = residuals @ columns.left, columns.values**2
 
         def damped(damping: jax.Array) -> jax.Array:

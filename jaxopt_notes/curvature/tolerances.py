@@ -1,0 +1,67 @@
+"""What counts as negligible, and why. No default has units."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.linalg.lanczos import resolution
+
+
+class Tolerances(NamedTuple):
+    """For one precision. Each is a share of something that the problem itself supplies."""
+
+    eps: float  # one rounding error
+    step: Any
+    """Of a Newton step, relative to each variable."""
+    curvature: Any = None
+    """The user's own limit for an eigenvalue that counts as 0."""
+
+    @classmethod
+    def for_solving(cls, x: jax.Array, step: Any = None) -> "Tolerances":
+        """A solver takes the Newton step that it has judged, which doubles the digits."""
+        eps = float(jnp.finfo(x.dtype).eps)
+        return cls(eps, min(eps**0.5, cls.for_judging(x).step) if step is None else step)
+
+    @classmethod
+    def for_judging(cls, x: jax.Array, step: Any = None, eps: float | None = None) -> "Tolerances":
+        """A given point may come from print: six digits pass, or two thirds of float32's."""
+        eps = eps or float(jnp.finfo(x.dtype).eps)
+        return cls(eps, max(eps ** (2 / 3), 1e-6) if step is None else step)
+
+    @property
+    def rounding(self) -> float:
+        """Of a sum, relative to its terms: a few operations, each with an error of its own."""
+        return ROUNDING * self.eps
+
+    @property
+    def noise(self) -> float:
+        """Of a value: a smaller change may be rounding error."""
+        return 8 * self.eps
+
+    @property
+    def cancellation(self) -> float:
+        """The same, if terms cancel inside the function and take a third of the digits."""
+        return self.eps ** (2 / 3)
+
+    @property
+    def vanishing(self) -> float:
+        """Of a value, relative to a larger one: far below its rounding, yet visible in slopes."""
+        return self.eps**1.5
+
+    @property
+    def degenerate(self) -> float:
+        """Of the way to a minimum like that of x⁴: its curvature is lost in rounding this close."""
+        return self.eps ** (1 / 3)
+
+    @property
+    def feasibility(self) -> Any:
+        """Of a constraint, relative to its terms. The value errs in first order with it."""
+        return jnp.minimum(self.step**1.5, 1e-6) + self.rounding
+
+    def zero_eigenvalue(self, scale: jax.Array, asymmetry: jax.Array) -> jax.Array:
+        """The size below which one may be rounding error, or the noise that asymmetry reveals."""
+        if self.curvature is not None:
+            return jnp.maximum(self.curvature, resolution(scale, self.eps))
+        return ROUNDING * resolution(scale, self.eps) + 4 * asymmetry
