@@ -27,6 +27,7 @@ class Certificate(NamedTuple):
     stationary: jax.Array
     step: jax.Array  # Newton's
     gain: jax.Array  # how much that would lower f
+    grain: jax.Array  # how much rounding the variables may raise it
     falls: jax.Array  # whether a probe found a way down: off a saddle, or past a kink
     lower: Sample  # where it leads
     one_sided: jax.Array  # whether f stays level one way, and rises the other way
@@ -88,16 +89,18 @@ def certify(
     stationary = rounded | arrived | (quadratic & short)
     stationary |= invisible & (quadratic | newton.singular)
 
-    falls &= jnp.arange(len(steps)) != 4  # along the way here, a fall is in another basin
-    lowest = jnp.where(falls.ravel(), rays.lowest.value, jnp.inf).argmin()
     idle = jnp.array(False)
     if history is not None:
         matters = (rungs[:, 3] < RUNGS).any() | (unfelt * history.start.gradient).any()
         idle = (rungs[:, 3] > 0).any() & matters
+        # A fall beyond a plateau, or along the way here, belongs to another basin.
+        falls &= jnp.array([True, ~idle | newton.curves_down, ~idle, ~idle, False])
+    lowest = jnp.where(falls.ravel(), rays.lowest.value, jnp.inf).argmin()
     return Certificate(
         stationary=plausible & stationary,
         step=step,
         gain=gain,
+        grain=grain,
         falls=falls.any(),
         lower=jax.tree.map(lambda x: x[lowest], rays.lowest),
         one_sided=(abs(rungs[0] - rungs[1]) >= _LOPSIDED).any(),

@@ -32,6 +32,9 @@ class Sample(NamedTuple):
         """One that may be rounding error if terms cancel inside the function."""
         return Tolerances.for_judging(self.x).cancellation * abs(self.value)
 
+    def in_units(self, units: jax.Array) -> "Sample":
+        return Sample(self.x / units, self.value, self.gradient * units)
+
 
 class Ray(NamedTuple):
     """What the function does along one side of a direction."""

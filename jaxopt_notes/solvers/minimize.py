@@ -13,6 +13,7 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg.dense import is_dense
 from jaxopt_notes.solvers import loop
@@ -68,15 +69,16 @@ def minimize(
 ) -> Result:
     """Find a local minimum of ``f(params, *args)``, starting from the pytree ``x0``.
 
-    When the method slows down, the point is judged by its Newton step, which also finishes the
-    job. Success means that this step is negligible, that the constraints hold, and that no negative
-    curvature was found. It works under ``jit`` and ``vmap``, and the solution has derivatives with
+    When the method slows down, the point is judged as ``classify`` and ``check_kkt`` judge one.
+    Success means that its Newton step is negligible, that the constraints hold, and that no way
+    down was found. It works under ``jit`` and ``vmap``, and the solution has derivatives with
     respect to ``args``, the bounds and the penalty's strength.
 
     Args:
         method: Any method or first-order optimizer. The default is ``lbfgs()``; ``bfgs()`` for up
-            to 10 free parameters; ``newton()`` for up to 64 with equalities or inequalities; and
-            ``proximal_gradient()``, and no other, for a penalty or a projection.
+            to 10 free parameters; ``newton()`` for all but large constrained problems; and
+            ``proximal_gradient()``, and no other, for a penalty or a projection. A default method
+            works in variables that are scaled to equal curvature at the start.
         bounds: ``(lower, upper)``, each a number or a tree like the parameters, with infinity or
             ``None`` for no bound. No function is evaluated outside them.
         equalities: A function h(params, *args) whose values must be 0, or a list of such.
@@ -88,8 +90,10 @@ def minimize(
             ``f(params, batch, *args)`` over all rows. Constraints take no batch.
         only: Path patterns for the leaves to vary. The others stay as they are.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
-            default is the root of the precision.
+            default is 1.5e-8 in float64 and 2e-5 in float32.
         escape_saddles: Whether to look for negative curvature at the end, step off, and go on.
+        polish: Whether Newton steps, and steps off a saddle, may help the method. Without them
+            only the method moves the point, as a comparison of methods needs.
         record_path: Whether to keep every point in ``result.path``.
 
     >>> found = jn.minimize(lambda p: 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2, [-1.2, 1])
@@ -107,16 +111,24 @@ def minimize(
     if penalty is not None or projection is not None:
         _check_combination(region, given, method, penalty)
         method, region = _PROXIMAL, Proximal.of(penalty, projection, objective.coordinates, region)
-    method = (
-        _default(objective, region, given)
-        if method is None
-        else traced_method(method, objective.params)
-    )
+    if method is not None:
+        method = traced_method(method, objective.params)
     if given:
-        return whole(
-            objective, _constrained(objective, region, given.traced(objective), method, chosen)
-        )
-    return whole(objective, _minimize(objective, region, method, chosen))
+        traced = given.traced(objective)
+        return whole(objective, _constrained(objective, region, traced, method, chosen))
+    method = _default(objective, region) if method is None else method
+    return solved(_minimize, objective, region, method, chosen=chosen)
+
+
+def solved(
+    solver: Callable[..., Result], objective: Objective, *args: Any, chosen: loop.Options
+) -> Result:
+    """The user's result. If only a derivative was not finite, it is that of a second attempt."""
+    found = solver(objective, *args, chosen)
+    failed = not trees.is_traced(found) and found.status is Status.NON_FINITE
+    if failed and is_dense(objective.size) and jnp.isfinite(found.value):
+        found = solver(objective, *args, chosen._replace(mend=True))
+    return whole(objective, found)
 
 
 def traced_method(method: Link, params: Tree) -> Link:
@@ -124,11 +136,8 @@ def traced_method(method: Link, params: Tree) -> Link:
         return traced_link(method, params)
 
 
-def _default(objective: Objective, region: Region, given: Given) -> Link:
-    size = objective.size
-    if given and is_dense(size):
-        return _NEWTON
-    return _BFGS if not isinstance(region, Box) and size <= _BFGS_UP_TO else LBFGS
+def _default(objective: Objective, region: Region) -> Link:
+    return _BFGS if not isinstance(region, Box) and objective.size <= _BFGS_UP_TO else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:
@@ -152,7 +161,8 @@ def _check_combination(region: Region, given: Given, method: Link | None, penalt
 
 @analysis
 def _minimize(objective: Objective, region: Region, method: Link, chosen: loop.Options) -> Result:
-    x, found = run(objective, Surface(objective.value, region=region), method, chosen)
+    f = mended(objective.value, region.inset) if chosen.mend else objective.value
+    x, found = run(objective, Surface(f, region=region), method, chosen)
     if not isinstance(region, Box):
         return found
     multipliers, active = Constraints.of(objective, region, None).report(x, x[:0])
@@ -179,11 +189,13 @@ def run(
 
 @analysis
 def _constrained(
-    objective: Objective, region: Region, given: Objective, method: Link, chosen: loop.Options
+    objective: Objective, region: Region, given: Objective, method: Any, chosen: loop.Options
 ) -> Result:
     constraints, size = Constraints.of(objective, region, given), objective.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
+    if method is None:
+        method = _NEWTON if constraints.is_dense else LBFGS
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:

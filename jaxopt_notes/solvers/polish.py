@@ -33,10 +33,14 @@ def polish(
     size = jnp.maximum(abs(here.x), history.travel)
     short = (abs(step) <= tolerances.degenerate * size).all()  # which needs less proof
 
+    # A value near 0 may be what is left of terms as large as the fall.
+    noise = here.blur + tolerances.eps * (history.start.value - here.value)
+    noise = jnp.where(short, noise, here.noise)
+
     def improves(there: Sample) -> jax.Array:
         change = there.value - here.value
         flatter = abs(there.gradient @ step) < abs(here.gradient @ step)
-        tied = abs(change) <= jnp.where(short, here.blur, here.noise)
+        tied = abs(change) <= noise
         return jnp.where(tied, flatter | (not surface.region.smooth), change < 0)
 
     tries = (wanted & ~certificate.falls) * jnp.where(last, 1, HALVINGS)

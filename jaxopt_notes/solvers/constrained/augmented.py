@@ -16,7 +16,6 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import choose
 from jaxopt_notes.curvature.certify import History
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg.dense import THOROUGH, is_dense
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.constrained import sqp
 from jaxopt_notes.solvers.constrained.constraints import Constraints
@@ -31,6 +30,7 @@ _FIRST_TOLERANCE = 1e-2  # early multipliers are rough, so their minima may be
 _HORIZON_GROWTH = 100.0
 _FAST, _SLOW = 0.1, 0.9  # shares of the violation that a round leaves
 _ROUNDS_BEFORE_RESTORING = 3
+_STEPS = 50  # of the default method in a round, if Newton steps on the KKT system follow
 _MOST_RESETS = 2
 _MOST_ROUNDS = 200
 
@@ -86,7 +86,9 @@ def solve(
     surface = Surface(objective.value, region=region)
     start = surface.sample(objective.point)
     tolerances = Tolerances.for_solving(start.x, options.tolerance)
-    dense = is_dense(start.x.size + constraints.equal.size, THOROUGH)
+    options = options._replace(idle_variables=True, dense=constraints.is_dense)
+
+    hurried = constraints.is_dense and options.polish and options.equilibrate
 
     def round_(carry: tuple[_State, Outcome, jax.Array]) -> tuple[_State, Outcome, jax.Array]:
         state, total, rounds = carry
@@ -98,16 +100,17 @@ def solve(
             method,
             objective.coordinates,
             options._replace(
-                max_steps=budget,
+                max_steps=jnp.where(
+                    hurried & ~state.restoring, jnp.minimum(budget, _STEPS), budget
+                ),
                 tolerance=tolerance,
-                idle_variables=True,
                 horizon=state.horizon * state.scales.variables,
             ),
         )
         found = _assessed(constraints, state, inner, start.x, tolerances)
         code = _verdict(state, found, rounds, tolerances)
         new = _updated(constraints, state, found, start.x, tolerances)
-        if dense:
+        if constraints.is_dense:
             history = History(start, new.travel, stuck=code == Status.SUCCESS)
             wanted = ~state.restoring & (inner.code <= Status.STALLED)
             most = jnp.minimum(sqp.STEPS * options.polish, budget - inner.steps)
@@ -134,7 +137,7 @@ def solve(
         x=start.x,
         y=y,
         travel=jnp.zeros_like(start.x),
-        scales=Scales.at(constraints, start.x, abs(start.x)).or_one(),
+        scales=Scales.at(constraints, start.x),
         penalty=y + _FIRST_PENALTY,
         violation=y + jnp.inf,
         tolerance=jnp.maximum(_FIRST_TOLERANCE, tolerances.step).astype(y.dtype),
@@ -212,8 +215,7 @@ def _updated(
     growth = jnp.where(fast | ~lagging, 1, jnp.where(found.progress < _SLOW, 10, 100))
     # A penalty can be too high for the precision, so it starts anew at a feasible point.
     reset = found.feasible & ~state.restoring & (state.tolerance <= tolerances.step)
-    size = jnp.maximum(abs(found.x), travel)
-    scales = Scales.at(constraints, found.x, size).otherwise(state.scales)
+    scales = state.scales.moved(constraints, found.x, travel)
     # The slope of f may vanish on the way, which must not take the penalties with it.
     least = state.scales.objective * jnp.where(reset, tolerances.eps**0.5, jnp.where(fast, 0.1, 1))
     error = trees.norm(found.violation / scales.constraints) * ~found.feasible

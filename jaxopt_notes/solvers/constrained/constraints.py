@@ -16,7 +16,7 @@ from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg.dense import column_lengths, is_dense
+from jaxopt_notes.linalg.dense import QUICK, THOROUGH, column_lengths, is_dense
 from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
@@ -95,6 +95,12 @@ class Constraints(NamedTuple):
         """The vector of a user's multipliers."""
         given = multipliers.equalities, multipliers.inequalities
         return self.coordinates.flat(_shaped(given, self.coordinates.model))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether to form matrices. Each constraint adds to the products that iteration takes."""
+        count = self.equal.size
+        return is_dense(self.objective.size + count, 2 * min(QUICK + 4 * count, THOROUGH))
 
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.objective.value(x) + y @ self.values(x)

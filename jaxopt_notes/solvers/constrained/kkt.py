@@ -143,7 +143,7 @@ def _check(
         jnp.append(constraints.equal, box.lower == box.upper),
     )
     value, gradient = jax.value_and_grad(objective.value)(x)
-    scales = Scales.at(constraints, x, abs(x)).or_one()
+    scales = Scales.at(constraints, x)
     # A variable at 0 has no size, but f cannot feel a rounding error of the way that changes f.
     felt = abs(value) / jnp.maximum(abs(gradient), scales.objective / scales.variables)
     moves = tolerances.step * abs(x) + tolerances.rounding * jnp.minimum(felt, scales.variables)

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.derivatives import Function, linearized, second_order
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths, matrix_of
-from jaxopt_notes.linalg.newton import NewtonSystem, row_lengths
+from jaxopt_notes.linalg.newton import NewtonSystem, row_lengths, signs
 from jaxopt_notes.solvers.constrained.constraints import Constraints
 from jaxopt_notes.solvers.surface import Surface
 
-_SWEEPS = 4
+_SWEEPS = 8
 
 
 class Scales(NamedTuple):
@@ -24,34 +24,47 @@ class Scales(NamedTuple):
     constraints: jax.Array
 
     @classmethod
-    def at(cls, constraints: Constraints, x: jax.Array, size: jax.Array) -> "Scales":
-        """Balance the rows and columns of all first derivatives (Sinkhorn), from ``size`` on.
+    def at(cls, constraints: Constraints, x: jax.Array) -> "Scales":
+        """Balance the rows and columns of all first derivatives (Sinkhorn), from |x| on.
 
-        That corrects a size which says nothing, being 0 or mostly offset. A scale is 0 if the
-        problem offers none here.
+        No length exceeds the one over which its derivatives change. That corrects a size which
+        says nothing, being 0 or mostly offset. Where the problem offers no scale, it is 1.
         """
-
-        def functions(x: jax.Array) -> jax.Array:
-            return jnp.append(constraints.objective.value(x), constraints.values(x))
-
+        functions = _functions(constraints)
         values, pull_back = jax.vjp(functions, x)
-        push = linearized(functions, x)[1]
-        to_remove = abs(jnp.append(0, constraints.admissible(values[1:])))
 
-        def sweep(_: int, old: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            spans = jnp.hypot(row_lengths(push, old[0]), to_remove)
-            effects = row_lengths(lambda y: pull_back(y)[0], jnp.where(spans > 0, 1 / spans, 0))
-            lengths = jnp.sqrt((spans > 0).sum() / (effects > 0).sum()).astype(x.dtype) / effects
-            return jnp.where(effects > 0, lengths, old[0]), spans
+        def sweep(_: int, old: Scales) -> Scales:
+            spans = _spans(constraints, x, old.variables)
+            weights = jnp.where(spans > 0, 1 / spans, 0)
+            slopes = row_lengths(lambda y: pull_back(y)[0], weights)
+            slopes *= jnp.sqrt((slopes > 0).sum() / (spans > 0).sum()).astype(x.dtype)
+            lengths = jnp.where(slopes > 0, 1 / slopes, old.variables)
+            mixed = weights * signs(weights)
+            product = second_order(lambda x: mixed @ functions(x), x, constraints.region.inset)[2]
+            bends = lengths * row_lengths(product, lengths)
+            return cls(lengths * jax.lax.rsqrt(jnp.fmax(bends, 1)), spans[0], spans[1:])
 
-        lengths, spans = jax.lax.fori_loop(0, _SWEEPS, sweep, (size, values))
-        return cls(lengths, spans[0], spans[1:])
+        found = jax.lax.fori_loop(0, _SWEEPS, sweep, cls(abs(x), values[0], values[1:]))
+        return found.otherwise(jax.tree.map(jnp.ones_like, found))
+
+    def moved(self, constraints: Constraints, x: jax.Array, travel: jax.Array) -> "Scales":
+        """At a later point. Near a solution the slopes may vanish, so the lengths only grow."""
+        lengths = jnp.maximum(self.variables, travel)
+        spans = _spans(constraints, x, lengths)
+        return Scales(lengths, spans[0], spans[1:]).otherwise(self)
 
     def otherwise(self, old: "Scales") -> "Scales":
         return jax.tree.map(lambda a, b: jnp.where((a > 0) & (a < jnp.inf), a, b), self, old)
 
-    def or_one(self) -> "Scales":
-        return self.otherwise(jax.tree.map(jnp.ones_like, self))
+
+def _functions(constraints: Constraints) -> Function:
+    return lambda x: jnp.append(constraints.objective.value(x), constraints.values(x))
+
+
+def _spans(constraints: Constraints, x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """How much f and each constraint change over those lengths, or have to."""
+    values, push = linearized(_functions(constraints), x)
+    return jnp.hypot(row_lengths(push, lengths), jnp.append(0, constraints.admissible(values[1:])))
 
 
 class Linearization(NamedTuple):

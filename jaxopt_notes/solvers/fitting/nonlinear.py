@@ -13,18 +13,16 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import jacobian_of
+from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.linalg.dense import ScaledSVD, ScaledEigh, matrix_of
-from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.linalg.dense import ScaledSVD
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.fitting.errors import deviations as hessian_deviations
-from jaxopt_notes.solvers.mending import mended, mending_if_needed
-from jaxopt_notes.solvers.regions import Region
 from jaxopt_notes.solvers.methods.line_search import strong_wolfe
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
-from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, traced_method
-from jaxopt_notes.solvers.result import Result, whole
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, solved, traced_method
+from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms import chain
 from jaxopt_notes.transforms.value import Link
@@ -64,7 +62,7 @@ def least_squares(
         residuals, x0, data, batch_size, args=args, only=only, mesh=mesh, output=any_tree
     )
     chosen = options(objective, max_steps, tolerance, True, record_path)
-    return whole(objective, _least_squares(objective, _METHODS[method], chosen))
+    return solved(_least_squares, objective, _METHODS[method], chosen=chosen)
 
 
 def _check_fits(rows: int, x: jax.Array) -> None:
@@ -73,12 +71,14 @@ def _check_fits(rows: int, x: jax.Array) -> None:
 
 @analysis
 def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> Result:
-    def residuals(x: jax.Array) -> jax.Array:
+    def terms(x: jax.Array) -> jax.Array:
         flat = objective.terms(x)
         if not flat.size:
             raise ValueError("there are no residuals")
         _check_fits(flat.size, x)
         return flat
+
+    residuals = mended(terms) if chosen.mend else terms
 
     def half_squares(x: jax.Array) -> jax.Array:
         return jnp.square(residuals(x)).sum() / 2
@@ -87,8 +87,8 @@ def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> 
     jacobian = jacobian_of(residuals, x)[1]
     columns = ScaledSVD.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
-    errors = objective.coordinates.tree(standard_errors(columns, spread))
-    return replace(found, standard_errors=errors, rank=columns.rank)
+    errors = jnp.where(found.success, standard_errors(columns, spread), jnp.nan)
+    return replace(found, standard_errors=objective.coordinates.tree(errors), rank=columns.rank)
 
 
 def standard_errors(columns: ScaledSVD, spread: jax.Array) -> jax.Array:
@@ -124,7 +124,7 @@ def maximum_likelihood(
     )
     chosen = options(objective, max_steps, None, True, False)._replace(equilibrate=method is None)
     method = LBFGS if method is None else traced_method(method, objective.params)
-    return whole(objective, _maximum_likelihood(objective, method, chosen))
+    return solved(_maximum_likelihood, objective, method, chosen=chosen)
 
 
 @analysis
@@ -133,7 +133,7 @@ def _maximum_likelihood(objective: Objective, method: Link, chosen: loop.Options
         _check_fits(x.size, x)
         return -objective.terms(x).sum()
 
-    surface = Surface(negative)
+    surface = Surface(mended(negative) if chosen.mend else negative)
     x, found = run(objective, surface, method, chosen)
     errors = jnp.where(found.success, hessian_deviations(surface, x), jnp.nan)
     return replace(found, standard_errors=objective.coordinates.tree(errors))

@@ -7,22 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.results import Status
-from jaxopt_notes._objective.derivatives import linearized
-from jaxopt_notes.linalg.dense import is_dense
-from jaxopt_notes.solvers.regions import Function, Region
-from jaxopt_notes.solvers.result import Result
+from jaxopt_notes._objective.derivatives import Function, linearized
 
 
-def mended(fn: Function, region: Region) -> Function:
-    """``fn``, with central differences for those of its derivatives that are not finite."""
+def mended(fn: Function, inset: Callable[[jax.Array, Any], jax.Array] = lambda x, _: x) -> Function:
+    """``fn``, with central differences for those of its derivatives that are not finite.
+
+    ``inset`` is as for ``second_order``.
+    """
 
     def derivatives(x: jax.Array) -> jax.Array:
         steps = float(jnp.finfo(x.dtype).eps) ** (1 / 3) * trees.nonzero(abs(x))
         push = linearized(fn, x)[1]
 
         def along(unit: jax.Array) -> jax.Array:
-            ends = jnp.stack([region.inset(x + sign * steps * unit, 0 * x) for sign in (1, -1)])
+            ends = jnp.stack([inset(x + sign * steps * unit, 0 * x) for sign in (1, -1)])
             ahead, behind = jax.lax.map(fn, ends)
             exact = push(unit)
             difference = (ahead - behind) / trees.nonzero((ends[0] - ends[1]) @ unit)
@@ -31,17 +30,9 @@ def mended(fn: Function, region: Region) -> Function:
         return jax.lax.map(along, jnp.eye(x.size, dtype=x.dtype))
 
     def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[jax.Array, jax.Array]:
-        rows = mended(derivatives, region)(*primals)
+        rows = mended(derivatives, inset)(*primals)
         return wrapped(*primals), jnp.tensordot(tangents[0], rows, 1)
 
     wrapped = jax.custom_jvp(lambda x: fn(x))
     wrapped.defjvp(rule)
     return wrapped
-
-
-def mending_if_needed(solve: Callable[[bool], Result], size: int) -> Result:
-    """``solve(mend=False)``, and again if a derivative failed. Only then is that compiled."""
-    found = solve(False)
-    if trees.is_traced(found) or not is_dense(size) or found.status != Status.NON_FINITE:
-        return found
-    return solve(True) if jnp.isfinite(found.value) else found

@@ -1,0 +1,221 @@
+"""Problems on which a solver or a judge is easily fooled, into success or into failure."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+
+import jaxopt_notes as jn
+from jaxopt_notes import Kind, Status
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
+
+
+def test_a_large_variable_excuses_no_constraint_on_the_others(dtype):
+    def f(z):
+        return (z[0] / 1e6 - 1) ** 2 + ((z[1:] - jnp.array([0.6, 0.5, 0.4])) ** 2).sum()
+
+    def solve(low, high):
+        def limits(z):
+            return [low - z[1:].sum(), z[1:].sum() - high]
+
+        return jn.minimize(f, [2e6, 0.3, 0.3, 0.3], inequalities=limits)
+
+    equal = jn.minimize(f, [2e6, 0.3, 0.3, 0.3], equalities=lambda z: z[1:].sum() - 1)
+    for found in equal, solve(-5.0, 1.0):
+        assert found.success
+        np.testing.assert_allclose(found.params, [1e6, 13 / 30, 10 / 30, 7 / 30], rtol=1e-5)
+    assert solve(2.0, 1.0).status is Status.INFEASIBLE
+
+
+def test_a_landing_in_metres_and_newtons(dtype):
+    steps, dt, mass, gravity = 100, 0.3, 1500.0, 9.81
+
+    def dynamics(p):
+        height, speed = jnp.append(1000.0, p["height"]), jnp.append(-50.0, p["speed"])
+        climb = jnp.diff(height) - dt * speed[:-1]
+        push = jnp.diff(speed) - dt * (p["thrust"] / mass - gravity)
+        return climb, push, height[-1], speed[-1]
+
+    start = {"height": np.linspace(1000, 0, steps), "speed": np.zeros(steps)}
+    start["thrust"] = np.full(steps, mass * gravity)
+    found = jn.minimize(lambda p: p["thrust"] @ p["thrust"], start, equalities=dynamics)
+
+    # The last speed and height are linear in the accelerations, so the shortest thrust is known.
+    effects = np.stack([np.full(steps, dt), dt**2 * np.arange(steps)[::-1]])
+    needed = np.array([50, 50 * dt * steps - 1000]) + gravity * effects.sum(1)
+    assert found.success
+    np.testing.assert_allclose(
+        found.params["thrust"], mass * np.linalg.pinv(effects) @ needed, 2e-4
+    )
+    assert found.violation < 1e-3
+
+
+def test_classify_in_mixed_units():
+    x = np.linspace(4.9e4, 5.1e4, 50, dtype=np.float32)
+    kinds = [jn.classify(lambda w: jnp.mean((w * x - 1e-4 * x) ** 2), w).kind for w in (0.0, 1e-4)]
+    assert kinds == [Kind.NOT_STATIONARY, Kind.MINIMUM]
+    for method in "dense", "lanczos":
+        point = jn.classify(lambda p: (1000 * p[0]) ** 2 - p[1] ** 2, [0, 0], method=method)
+        assert point.kind is Kind.SADDLE
+        assert (point.smallest, point.largest) == pytest.approx((-2, 2e6), rel=1e-3)
+
+
+@pytest.mark.parametrize(("start", "target"), [(1.0, 4e15), (0.0, 1e-9), (1.0, 1e-9), (3e-9, 1e-9)])
+def test_a_minimum_far_from_1(start, target, dtype):
+    data = target * np.array([0.9, 1.0, 1.1], dtype)
+    for found in (
+        jn.minimize(lambda c, y: jnp.mean(((c - y) / y[1]) ** 2), start, args=data),
+        jn.least_squares(lambda c, y: c - y, start, data),
+    ):
+        assert found.success
+        assert found.params == pytest.approx(target, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("error", [0, 1e-7, 1e-5, 5e-5, 5e-4, 0.1])
+def test_the_judges_agree(error, dtype):
+    def f(p):
+        return ((p - 1) ** 2).sum()
+
+    expected = (
+        Kind.MINIMUM if error < (2e-5 if dtype == np.float32 else 1e-6) else Kind.NOT_STATIONARY
+    )
+    assert jn.classify(f, [1 + error, 1.0]).kind is expected
+    assert jn.check_kkt(f, [1 + error, 1.0]).kind is expected
+
+
+@pytest.mark.parametrize("first", [0, 500])
+def test_a_peak_that_is_out_of_sight_is_found_or_a_plateau(first, dtype):
+    def residuals(p, t):
+        return p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) - 3 * jnp.exp(-((t - 531) ** 2) / 50)
+
+    t = np.linspace(first, 560, 281, dtype=dtype)
+    for found in (
+        jn.least_squares(residuals, [1, 0, 1], t),
+        jn.minimize(lambda p, t: (residuals(p, t) ** 2).sum(), [1, 0, 1], args=t),
+    ):
+        assert found.status is (Status.SUCCESS if found.value < 1e-6 else Status.PLATEAU)
+    found = jn.least_squares(residuals, [1, 525, 8], t)
+    assert found.success
+    np.testing.assert_allclose(abs(found.params), [3, 531, 5], rtol=1e-5)
+
+
+def logit(w, x, y):
+    return y * (x @ w) - jax.nn.softplus(x @ w)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_separated_classes_have_no_best_logit(seed, dtype):
+    rng = np.random.default_rng(seed)
+    x = np.column_stack([np.ones(60), rng.standard_normal(60), np.arange(60) < 9]).astype(dtype)
+    mixed = (rng.random(60) < scipy.special.expit(x[:, 1])).astype(dtype)
+    mixed[:2] = 0, 1
+    assert jn.maximum_likelihood(logit, np.zeros(3), (x, mixed)).success
+    for y in x[:, 1] > 0.2, np.maximum(mixed, x[:, 2]), np.minimum(mixed, 1 - x[:, 2]):
+        found = jn.maximum_likelihood(logit, np.zeros(3), (x, y.astype(dtype)))
+        assert found.status is Status.PLATEAU
+        assert np.isnan(found.standard_errors).all()
+
+
+ONE_VARIABLE = {
+    "tail": (lambda x: jnp.exp(-x), 0, Status.PLATEAU),
+    "raised tail": (lambda x: 1 + jnp.exp(-x), 0, Status.PLATEAU),
+    "slow tail": (lambda x: 1 / (1 + x**2), 1, Status.PLATEAU),
+    "tanh": (jnp.tanh, 0, Status.PLATEAU),
+    "logarithm": (lambda x: -jnp.log(x), 1, Status.UNBOUNDED),
+    "inflection": (lambda x: x**3, 0, Status.UNBOUNDED),
+    "hinge": (lambda x: jnp.maximum(1 - x, 0) ** 2, -3, Status.SUCCESS),
+    "constant": (lambda x: 0 * x + 1, 2, Status.SUCCESS),
+    "raised quartic": (lambda x: 1 + x**4, 0.7, Status.SUCCESS),
+    "cancelling": (lambda x: jnp.exp(x) - 1 - x, 0.7, Status.SUCCESS),
+    "far minimum": (lambda x: jnp.exp(-x) + 1e-9 * x**2, 0, Status.SUCCESS),
+}
+
+
+@pytest.mark.parametrize("name", ONE_VARIABLE)
+def test_minima_that_are_not_attained_and_some_that_are(name, dtype):
+    def f(x, index):
+        return jax.lax.switch(index, [case[0] for case in ONE_VARIABLE.values()], x)
+
+    _, start, status = ONE_VARIABLE[name]
+    assert jn.minimize(f, start, args=np.int32([*ONE_VARIABLE].index(name))).status is status
+
+
+def test_both_sides_of_a_kink_are_tried():
+    def f(w):
+        return w**2 + 1 - 6 * jax.nn.relu(-w)
+
+    assert jn.classify(f, 0.0).kind is jn.check_kkt(f, 0.0).kind is Kind.NOT_STATIONARY
+    found = jn.minimize(f, 0.0)
+    assert (found.status, found.params) == (Status.SUCCESS, pytest.approx(-3))
+    assert jn.minimize(f, 0.0, polish=False).status is Status.STALLED
+
+
+def cluster(x):
+    i, j = np.triu_indices(len(x), 1)
+    inverse = ((x[i] - x[j]) ** 2).sum(1) ** -3
+    return 4 * (inverse**2 - inverse).sum()
+
+
+@pytest.mark.parametrize("atoms", [38, 45])
+def test_a_cluster_that_is_free_to_move_and_turn(atoms, dtype):
+    for seed in range(4):
+        start = np.random.default_rng(seed).uniform(0, 3.8, (atoms, 3))
+        found = jn.minimize(cluster, start)
+        assert found.success
+        with jax.enable_x64():
+            x = np.asarray(found.params, float)
+            hessian = np.reshape(jax.jit(jax.hessian(cluster))(x), (x.size, -1))
+            values = np.linalg.eigvalsh(hessian)
+            assert abs(jax.jit(jax.grad(cluster))(x)).max() < 0.02
+        assert abs(values[:6]).max() < 0.01 < values[6]
+
+
+@pytest.mark.parametrize("power", [0.7, 1.6])
+def test_a_dose_of_zero_whose_derivatives_are_nan(power, dtype):
+    def hill(x, a, b, n):
+        return a / (1 + (x / b) ** n)
+
+    x = np.array([0, 0.1, 0.3, 1, 3, 10, 30, 100])
+    y = hill(x, 100, 4, power) + np.random.default_rng(0).standard_normal(8)
+    exact, covariance = scipy.optimize.curve_fit(hill, x, y, [90, 1, 1], xtol=1e-14, ftol=1e-14)
+    data = x.astype(dtype), y.astype(dtype)
+    fit = jn.least_squares(lambda p, x, y: hill(x, *p) - y, [90, 1, 1], data)
+    np.testing.assert_allclose(fit.standard_errors, np.diag(covariance) ** 0.5, rtol=1e-3)
+    for found in fit, jn.minimize(lambda p: ((hill(x, *p) - y) ** 2).sum(), [90, 1, 1]):
+        assert found.success
+        np.testing.assert_allclose(found.params, exact, rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_standard_errors_beside_a_calendar_year(seed, dtype):
+    rng = np.random.default_rng(seed)
+    year = rng.integers(2000, 2021, 2000)
+    treated = rng.random(2000) < scipy.special.expit((year - 2010) / 2)
+    x = np.column_stack([np.ones(2000), year, treated])
+    y = rng.random(2000) < scipy.special.expit(0.05 * (year - 2010) + 0.5 * treated)
+    found = jn.maximum_likelihood(logit, np.zeros(3), (x.astype(dtype), y.astype(dtype)))
+    chance = scipy.special.expit(x @ np.asarray(found.params, float))
+    covariance = np.linalg.inv(x.T * chance * (1 - chance) @ x)
+    assert found.success
+    resolved = np.sqrt(16 * np.finfo(dtype).eps * found.value)  # in errors, by the value
+    assert max(abs(covariance @ x.T @ (y - chance)) / np.diag(covariance) ** 0.5) < resolved
+    np.testing.assert_allclose(found.standard_errors, np.diag(covariance) ** 0.5, rtol=0.01)
+
+
+@pytest.mark.parametrize("share", [0, 1e-3])
+def test_an_error_is_infinite_if_an_open_direction_touches_it_at_all(share, dtype):
+    a, b, c, y = np.random.default_rng(0).integers(-9, 9, (4, 50))
+    x = np.column_stack([a, a + round(1024 * share) / 1024 * b, b, c]).astype(dtype)
+    exact = np.linalg.norm(np.linalg.pinv(np.column_stack([a, b, c])), axis=1)
+    expected = [np.inf, np.inf, np.inf if share else exact[1], exact[2]]
+    found = jn.maximum_likelihood(lambda w, x: -((x @ w - y) ** 2) / 2, np.zeros(4), x)
+    np.testing.assert_allclose(found.standard_errors, expected, rtol=1e-3)
+    fit = jn.linear_least_squares(x, y.astype(dtype))
+    np.testing.assert_allclose(fit.standard_errors / np.sqrt(2 * fit.value / 47), expected, 1e-3)
