@@ -65,7 +65,7 @@ def certify(
     rounded &= newton.doubtful_gain <= here.noise + tolerances.degenerate * grain
     rounded |= (abs(step) <= tolerances.noise * abs(here.x)).all()
     short = (abs(step) <= tolerances.step * size).all()
-    invisible = gain <= here.noise
+    invisible = gain <= tolerances.gain * abs(here.value)
     arrived = history is not None and _arrived(here, step, gain, tolerances, history)
     plausible = newton.reliable & (rounded | short | invisible | arrived)
 
@@ -103,7 +103,7 @@ def certify(
         grain=grain,
         falls=falls.any(),
         lower=jax.tree.map(lambda x: x[lowest], rays.lowest),
-        one_sided=(abs(rungs[0] - rungs[1]) >= _LOPSIDED).any(),
+        one_sided=((abs(rungs[0] - rungs[1]) >= _LOPSIDED) & ~jnp.isnan(work.sum(0))).any(),
         idle=idle,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
     )

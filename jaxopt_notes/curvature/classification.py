@@ -20,7 +20,7 @@ from jaxopt_notes.curvature.operators import Method, takes_dense_path
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import newton
-from jaxopt_notes.linalg.dense import THOROUGH, matrix_of
+from jaxopt_notes.linalg.dense import QUICK, THOROUGH, matrix_of
 from jaxopt_notes.linalg.newton import NewtonSystem
 
 _UNEVEN = 4  # a smaller ratio between the scales of variables can hide little
@@ -104,7 +104,8 @@ def report(
 
         def is_moving(scale: jax.Array) -> jax.Array:
             """Whether the gradient is too large for any Hessian of that norm."""
-            largest = scale * tolerances.step * trees.norm(x) + jnp.sqrt(scale) * here.noise**0.5
+            largest = scale * tolerances.step * trees.norm(x)
+            largest += jnp.sqrt(scale) * jnp.sqrt(tolerances.gain * abs(here.value))
             return plain & (
                 slope > (16 * largest if gradient_tolerance is None else gradient_tolerance)
             )
@@ -141,7 +142,7 @@ def report(
             judged.scales.max()
             > _UNEVEN * jnp.where(judged.scales > 0, judged.scales, jnp.inf).min()
         )
-        hidden = is_dense | (first.code >= Kind.DEGENERATE)
+        hidden = is_dense | ((max_products > QUICK) & ~first.is_decided)
         again = judged.stationary & uneven & hidden & (curvature_tolerance is None)
         return (looks == 0) | ((looks == 1) & again)
 
@@ -190,6 +191,10 @@ class _View(NamedTuple):
     signs: jax.Array  # how many eigenvalues are negative, and how many positive
     products: jax.Array
 
+    @property
+    def is_decided(self) -> jax.Array:
+        return self.code < Kind.DEGENERATE.value
+
 
 def _view(found: Extremes, zero: jax.Array, units: jax.Array, products: jax.Array) -> _View:
     code, chance = evidence.verdict(found.ends, found.settled, zero, found.miss_probability)
@@ -208,8 +213,9 @@ def _view(found: Extremes, zero: jax.Array, units: jax.Array, products: jax.Arra
 
 def _combined(plain: _View, scaled: _View) -> _View:
     """Scaling keeps the signs of the eigenvalues (Sylvester), so either look may reveal one."""
-    reveals = plain.code >= Kind.DEGENERATE
-    lost = reveals & (scaled.code < Kind.DEGENERATE) & (abs(plain.ends) <= plain.zero)
+    reveals = ~plain.is_decided
+    lost = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
+    lost &= reveals & scaled.is_decided
     view = choose(lost[0], scaled, plain)
     return view._replace(
         code=jnp.where(reveals, scaled.code, plain.code),

@@ -123,14 +123,14 @@ def _step(place: _Place, index: int, trust: jax.Array) -> jax.Array:
 def _units(objective: Objective) -> jax.Array:
     """A length for each variable, over which all have the same effect on f at the start.
 
-    Together they reach as far as the start is from 0, or as changes f by its own size.
+    Together they reach as far as the start is from 0, or else as changes f by its own size.
     """
     x, (value, gradient, product, _) = objective.point, objective.at(objective.point)
     matrix = matrix_of(product, x)
     scales = equilibrate(matrix)[1] * matrix.any(1)
     size = trees.norm(jnp.where(scales > 0, x / scales, 0))
     change = jnp.maximum(jnp.sqrt(abs(value)), trees.norm(gradient * scales))
-    reach = trees.nonzero(jnp.where((size > 0) & (size < change), (size * change) ** 0.5, change))
+    reach = trees.nonzero(jnp.maximum(size, change))
     # Near an inflection the curvature says little, and the slope limits the length.
     lengths = jnp.where(scales > 0, reach * scales, jnp.inf)
     lengths = jnp.minimum(lengths, 4 * reach * (reach / abs(gradient)))

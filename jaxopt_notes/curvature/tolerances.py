@@ -41,6 +41,11 @@ class Tolerances(NamedTuple):
         return 8 * self.eps
 
     @property
+    def gain(self) -> Any:
+        """Of a value: the most that a negligible step, or rounding, changes it by."""
+        return self.noise + self.step**2
+
+    @property
     def cancellation(self) -> float:
         """The same, if terms cancel inside the function and take a third of the digits."""
         return self.eps ** (2 / 3)

@@ -195,7 +195,7 @@ def _constrained(
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
     if method is None:
-        method = _NEWTON if constraints.is_dense else LBFGS
+        method = _NEWTON if constraints.suits_newton else LBFGS
     outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:

@@ -57,6 +57,8 @@ def check_verdict(matrix, seed):
     x = np.zeros(len(matrix), matrix.dtype)
     point = jn.classify(quadratic, x, matrix[None], method="lanczos", seed=seed)
     allowed = allowed_kinds(values, np.finfo(matrix.dtype).eps)
+    if np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):  # whose entries are exact
+        allowed |= allowed_kinds(np.sign(np.diag(matrix)), 0)
     assert point.kind in allowed | {jn.Kind.UNDETERMINED}, (seed, point, values[[0, -1]])
     gap = abs(values[[0, -1]]).min() / max(np.ptp(values), abs(values).max())
     return point.kind != jn.Kind.UNDETERMINED, gap

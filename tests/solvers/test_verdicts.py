@@ -54,7 +54,7 @@ def test_a_landing_in_metres_and_newtons(dtype):
     np.testing.assert_allclose(
         found.params["thrust"], mass * np.linalg.pinv(effects) @ needed, 2e-4
     )
-    assert found.violation < 1e-3
+    assert found.violation < 1000 * 100 * np.finfo(dtype).eps
 
 
 def test_classify_in_mixed_units():

@@ -27,7 +27,7 @@ from jaxopt_notes.transforms.rules import Rule
 
 _FIRST_PENALTY = 10.0  # in the scales: a whole violation then costs more than f can gain
 _FIRST_TOLERANCE = 1e-2  # early multipliers are rough, so their minima may be
-_HORIZON_GROWTH = 100.0
+_FIRST_HORIZON = 100.0
 _FAST, _SLOW = 0.1, 0.9  # shares of the violation that a round leaves
 _ROUNDS_BEFORE_RESTORING = 3
 _STEPS = 50  # of the default method in a round, if Newton steps on the KKT system follow
@@ -86,9 +86,9 @@ def solve(
     surface = Surface(objective.value, region=region)
     start = surface.sample(objective.point)
     tolerances = Tolerances.for_solving(start.x, options.tolerance)
-    options = options._replace(idle_variables=True, dense=constraints.is_dense)
+    options = options._replace(idle_variables=True, dense=constraints.suits_newton)
 
-    hurried = constraints.is_dense and options.polish and options.equilibrate
+    hurried = constraints.suits_newton and options.polish and options.equilibrate
 
     def round_(carry: tuple[_State, Outcome, jax.Array]) -> tuple[_State, Outcome, jax.Array]:
         state, total, rounds = carry
@@ -141,7 +141,7 @@ def solve(
         penalty=y + _FIRST_PENALTY,
         violation=y + jnp.inf,
         tolerance=jnp.maximum(_FIRST_TOLERANCE, tolerances.step).astype(y.dtype),
-        horizon=jnp.full_like(start.value, _HORIZON_GROWTH),
+        horizon=jnp.full_like(start.value, _FIRST_HORIZON),
         stalls=zero,
         resets=zero,
     )
@@ -232,9 +232,10 @@ def _updated(
         stalls=jnp.where(closer, 0, state.stalls + 1),
         resets=state.resets + reset,
     )
+    along_constraints = found.feasible & (found.x != state.x).any()
     retry = state._replace(
-        penalty=state.penalty * jnp.where(found.feasible, 1, 10),
-        horizon=state.horizon * _HORIZON_GROWTH,
+        penalty=state.penalty * jnp.where(along_constraints, 1, 10),
+        horizon=state.horizon * jnp.where(along_constraints, _FIRST_HORIZON, 10),
         stalls=state.stalls + ~found.feasible,
     )
     return choose(found.diverged, retry, new)

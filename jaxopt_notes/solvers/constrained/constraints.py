@@ -102,6 +102,11 @@ class Constraints(NamedTuple):
         count = self.equal.size
         return is_dense(self.objective.size + count, 2 * min(QUICK + 4 * count, THOROUGH))
 
+    @property
+    def suits_newton(self) -> bool:
+        """Whether every step should form one. A few penalties hardly slow a cheaper method."""
+        return self.is_dense and is_dense(self.objective.size, QUICK // 2 + 4 * self.equal.size)
+
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.objective.value(x) + y @ self.values(x)
 

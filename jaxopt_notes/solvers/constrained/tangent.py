@@ -45,7 +45,11 @@ class Scales(NamedTuple):
             return cls(lengths * jax.lax.rsqrt(jnp.fmax(bends, 1)), spans[0], spans[1:])
 
         found = jax.lax.fori_loop(0, _SWEEPS, sweep, cls(abs(x), values[0], values[1:]))
-        return found.otherwise(jax.tree.map(jnp.ones_like, found))
+        ones = jax.tree.map(jnp.ones_like, found)
+        # At a stationary point of f, only a step shows its scale.
+        beside = constraints.region.project(x + found.otherwise(ones).variables * signs(x))
+        change = abs(constraints.objective.value(beside) - values[0])
+        return found.otherwise(ones._replace(objective=change).otherwise(ones))
 
     def moved(self, constraints: Constraints, x: jax.Array, travel: jax.Array) -> "Scales":
         """At a later point. Near a solution the slopes may vanish, so the lengths only grow."""
