@@ -16,6 +16,7 @@ SUITES = (
     "solvers",
     "constraints",
     "accuracy",
+    "rescaled",
     "breadth",
     "tracing",
 )

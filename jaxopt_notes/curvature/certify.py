@@ -1,18 +1,17 @@
 """The one judge of a point. Its verdict does not depend on the units of any variable, or of f."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes.curvature.probing import RUNGS, Sample, follow
-from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.curvature.probing import MOST_STEPS, Ray, Sample, Sampler, probe
+from jaxopt_notes.curvature.tolerances import ONE_SIDED, PROBE_MARGIN, Tolerances
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
-_MARGIN = 64  # a probe looks for a change this many times what an error in x could explain
-_LOPSIDED = 3  # rungs by which a side must stay level for longer than the other
+# The directions that are probed. The last two need a history.
+_NEWTON, _LEAST_CURVATURE, _ALL_VARIABLES, _INSENSITIVE, _PATH = range(5)
 
 
 class History(NamedTuple):
@@ -20,26 +19,36 @@ class History(NamedTuple):
 
     start: Sample
     travel: jax.Array  # the farthest that each variable has been from its start
-    stuck: jax.Array  # whether progress has ended
+    stalled: jax.Array  # whether progress has ended
+
+    def sizes(self, x: jax.Array) -> jax.Array:
+        return jnp.maximum(abs(x), self.travel)
+
+    def descent(self, here: Sample) -> jax.Array:
+        return self.start.value - here.value
 
 
 class Certificate(NamedTuple):
     stationary: jax.Array
     step: jax.Array  # Newton's
-    gain: jax.Array  # how much that would lower f
-    grain: jax.Array  # how much rounding the variables may raise it
-    falls: jax.Array  # whether a probe found a way down: off a saddle, or past a kink
-    lower: Sample  # where it leads
+    decrease: jax.Array  # of f, as predicted for that step
+    resolution: jax.Array  # how much a few roundings of every variable raise f
+    way_down: jax.Array  # a step off a saddle, or past a kink; 0 if the probes found none
     one_sided: jax.Array  # whether f stays level one way, and rises the other way
-    idle: jax.Array  # whether f depends on some variable, but not near this point
+    saturated: jax.Array  # whether f depends on some variable, but not near this point
+    model: Newton
     evaluations: jax.Array
+
+    @property
+    def falls(self) -> jax.Array:
+        return self.way_down.any()
 
 
 def certify(
-    sample: Callable[[jax.Array], Sample],
+    sample: Sampler,
     here: Sample,
     system: NewtonSystem,
-    newton: Newton,
+    model: Newton,
     tolerances: Tolerances,
     history: History | None = None,
     smooth: bool = True,
@@ -49,103 +58,130 @@ def certify(
     It is stationary if one of these holds:
 
     - The gradient is no more than rounding the variables makes it.
-    - The step is short beside each variable, or its gain is lost in the rounding of f; and the
-      quadratic model holds well beyond it, so that a critical point is really there.
     - A solver has all but arrived at a degenerate minimum, where no quadratic model holds.
+    - The step is short beside each variable, or its decrease is lost in the rounding of f; and the
+      quadratic model holds well beyond it, so that a critical point is really there.
     """
-    step = system.offset + system.lift(newton.step)
-    own_gain = -system.gradient @ newton.step / 2
-    gain = system.offset_gain + own_gain
-    size = abs(here.x) if history is None else jnp.maximum(abs(here.x), history.travel)
+    step = system.offset + system.lift(model.step)
+    free_decrease = -system.gradient @ model.step / 2
+    decrease = system.offset_decrease + free_decrease
+    roundings = tolerances.noise * jnp.where(model.scales > 0, system.point / model.scales, 0)
+    resolution = roundings @ roundings
 
-    # What f gains from an error of a few roundings in every variable.
-    spacing = tolerances.noise * system.point / trees.nonzero(newton.scales) * (newton.scales > 0)
-    grain = spacing @ spacing
-    rounded = (abs(system.gradient) <= tolerances.rounding * newton.reach).all() & (gain <= grain)
-    rounded &= newton.doubtful_gain <= here.noise + tolerances.degenerate * grain
-    rounded |= (abs(step) <= tolerances.noise * abs(here.x)).all()
-    short = (abs(step) <= tolerances.step * size).all()
-    invisible = gain <= tolerances.gain * abs(here.value)
-    arrived = history is not None and _arrived(here, step, gain, tolerances, history)
-    plausible = newton.reliable & (rounded | short | invisible | arrived)
-
-    level = _level(here, _MARGIN * gain + grain, newton, tolerances, smooth)
-    stretch = jnp.sqrt(level) * jnp.where(own_gain > 0, jax.lax.rsqrt(own_gain), 0)
-    steps = [system.lift(stretch * newton.step), *_local_steps(system, newton, level, tolerances)]
-    wanted = plausible
+    exact = (abs(step) <= tolerances.noise * abs(here.x)).all()
+    exact |= (decrease <= resolution) & _is_rounding(here, system, model, resolution, tolerances)
     if history is not None:
-        unfelt = _unfelt(here, newton, history)
-        span = trees.nonzero(jnp.where(history.travel > 0, history.travel, size))
-        steps += [unfelt * span * signs(span) / 2, (here.x - history.start.x) / 16]
-        wanted |= history.stuck
-    both = jnp.where(wanted, jnp.stack(steps), 0)
-    rays = jax.lax.map(
-        lambda step: follow(sample, here, step, level / 4, smooth), jnp.concatenate([both, -both])
-    )
-    rungs, falls, work = (x.reshape(2, -1) for x in (rays.rungs, rays.falls, rays.work))
+        exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
+    sizes = abs(here.x) if history is None else history.sizes(here.x)
+    short = (abs(step) <= tolerances.step * sizes).all()
+    invisible = decrease <= tolerances.decrease * abs(here.value)
+    candidate = model.reliable & (exact | short | invisible)
 
-    predicted = stretch * (stretch * newton.bend + jnp.array([-2, 2]) * own_gain)
-    quadratic = ~(abs(work[:, 0] - predicted) > level).any()
-    stationary = rounded | arrived | (quadratic & short)
-    stationary |= invisible & (quadratic | newton.singular)
-
-    idle = jnp.array(False)
+    level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
+    stretch = jnp.sqrt(level) * jnp.where(free_decrease > 0, jax.lax.rsqrt(free_decrease), 0)
+    directions = _directions(system, model, stretch, level, tolerances)
     if history is not None:
-        matters = (rungs[:, 3] < RUNGS).any() | (unfelt * history.start.gradient).any()
-        idle = (rungs[:, 3] > 0).any() & matters
-        # A fall beyond a plateau, or along the way here, belongs to another basin.
-        falls &= jnp.array([True, ~idle | newton.curves_down, ~idle, ~idle, False])
-    lowest = jnp.where(falls.ravel(), rays.lowest.value, jnp.inf).argmin()
+        insensitive = _insensitive(here, model, history, tolerances)
+        directions += _far_directions(here, insensitive, history)
+    wanted = candidate if history is None else candidate | history.stalled
+    ways = jnp.where(wanted, jnp.stack(directions), 0)
+    rays = probe(sample, here, ways, level / 4, smooth)
+
+    predicted = stretch * (stretch * model.curvature + jnp.array([-2, 2]) * free_decrease)
+    quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > level).any()
+    saturated = jnp.array(False)
+    if history is not None:
+        saturated = _is_saturated(rays, insensitive * history.start.gradient)
     return Certificate(
-        stationary=plausible & stationary,
+        stationary=candidate & (exact | quadratic | (invisible & model.singular)),
         step=step,
-        gain=gain,
-        grain=grain,
-        falls=falls.any(),
-        lower=jax.tree.map(lambda x: x[lowest], rays.lowest),
-        one_sided=((abs(rungs[0] - rungs[1]) >= _LOPSIDED) & ~jnp.isnan(work.sum(0))).any(),
-        idle=idle,
+        decrease=decrease,
+        resolution=resolution,
+        way_down=_way_down(rays, ways, saturated, model.curves_down),
+        one_sided=_is_one_sided(rays),
+        saturated=saturated,
+        model=model,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
     )
 
 
-def _arrived(
-    here: Sample, step: jax.Array, gain: jax.Array, tolerances: Tolerances, history: History
+def _is_rounding(
+    here: Sample, system: NewtonSystem, model: Newton, resolution: jax.Array, tolerances: Tolerances
 ) -> jax.Array:
-    """Whether next to nothing is left of the way and of the fall, as toward the minimum of x⁴.
+    """Whether rounding x explains the gradient, with no slope left where curvature is unknown."""
+    explained = (abs(system.gradient) <= tolerances.rounding * model.sensitivity).all()
+    return explained & (model.singular_decrease <= here.noise + tolerances.degenerate * resolution)
 
-    In a curved valley, steps are short as well, but each gains only a small share of f.
+
+def _is_degenerate_limit(
+    here: Sample, step: jax.Array, decrease: jax.Array, history: History, tolerances: Tolerances
+) -> jax.Array:
+    """Whether next to nothing is left of the way and of the descent, as toward the minimum of x⁴.
+
+    In a curved valley, steps are short as well, but each takes only a small share of f.
     """
-    value, fallen = abs(here.value), history.start.value - here.value
-    vanished = (gain <= tolerances.vanishing * fallen) & (
-        (value <= tolerances.vanishing * fallen) | (gain <= tolerances.vanishing * value)
-    )
-    share = jnp.where(history.stuck, tolerances.degenerate, tolerances.eps**2)
-    near = abs(step) <= share * history.travel + tolerances.rounding * abs(here.x)
-    return vanished & near.all() & (history.stuck | (gain >= value / 4) | (gain <= here.noise))
+    value, descent = abs(here.value), history.descent(here)
+    left = jnp.where(decrease <= tolerances.vanishing * value, decrease, jnp.fmax(decrease, value))
+    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.eps**2)
+    near = (abs(step) <= share * history.travel + tolerances.rounding * abs(here.x)).all()
+    creeping = (here.noise < decrease) & (decrease < value / 4) & ~history.stalled
+    return near & (left <= tolerances.vanishing * descent) & ~creeping
 
 
 def _level(
-    here: Sample, explained: jax.Array, newton: Newton, tolerances: Tolerances, smooth: bool
+    here: Sample, explained: jax.Array, model: Newton, tolerances: Tolerances, smooth: bool
 ) -> jax.Array:
     """The least change of f that a probe can trust. If all is exactly 0, any small one serves."""
     level = jnp.nan_to_num(explained, posinf=0)
-    level += tolerances.vanishing * abs(here.value) if smooth else 4 * here.blur
-    small = (tolerances.eps**2 / trees.nonzero(newton.scales.max())) ** 2
+    level += tolerances.vanishing * abs(here.value) if smooth else 4 * here.cancellation
+    small = (tolerances.eps**2 / trees.nonzero(model.scales.max())) ** 2
     return jnp.where(level > 0, level, small) + jnp.finfo(level.dtype).tiny / tolerances.eps
 
 
-def _local_steps(
-    system: NewtonSystem, newton: Newton, level: jax.Array, tolerances: Tolerances
-) -> list[Any]:
-    """Along the least curvature, and in all variables at once, far enough for f to change so."""
-    flat = tolerances.eps**0.5 * trees.nonzero(abs(system.point))
-    lengths = jnp.where(newton.scales > 0, newton.scales * jnp.sqrt(level), flat)
-    return [system.lift(newton.lowest * jnp.sqrt(level)), system.lift(lengths * signs(lengths))]
+def _directions(
+    system: NewtonSystem,
+    model: Newton,
+    stretch: jax.Array,
+    level: jax.Array,
+    tolerances: Tolerances,
+) -> list[jax.Array]:
+    """The first three, each long enough for the model to change by ``level``."""
+    flat = tolerances.half_digits * trees.nonzero(abs(system.point))
+    lengths = jnp.where(model.scales > 0, model.scales * jnp.sqrt(level), flat)
+    ways = stretch * model.step, model.lowest * jnp.sqrt(level), lengths * signs(lengths)
+    return [system.lift(way) for way in ways]
 
 
-def _unfelt(here: Sample, newton: Newton, history: History) -> jax.Array:
+def _far_directions(here: Sample, insensitive: jax.Array, history: History) -> list[jax.Array]:
+    """The last two. They are on the scale of the run, where a plateau shows its edge."""
+    spans = trees.nonzero(jnp.where(history.travel > 0, history.travel, abs(here.x)))
+    return [insensitive * spans * signs(spans) / 2, (here.x - history.start.x) / 16]
+
+
+def _insensitive(
+    here: Sample, model: Newton, history: History, tolerances: Tolerances
+) -> jax.Array:
     """The variables whose curvature, over their whole way, is nothing to f or its first slope."""
-    span = history.travel / trees.nonzero(newton.scales)
-    faded = span < jnp.finfo(span.dtype).eps ** 0.5 * abs(history.start.gradient) * newton.scales
-    return (newton.scales == 0) | (faded & (span * span <= here.noise))
+    span = history.travel / trees.nonzero(model.scales)
+    faded = span < tolerances.half_digits * abs(history.start.gradient) * model.scales
+    return (model.scales == 0) | (faded & (span * span <= here.noise))
+
+
+def _is_saturated(rays: Ray, first_slopes: jax.Array) -> jax.Array:
+    """Whether f is level in the insensitive variables here, but not everywhere."""
+    steps = rays.level_steps[_INSENSITIVE]
+    return (steps > 0).any() & ((steps < MOST_STEPS).any() | first_slopes.any())
+
+
+def _is_one_sided(rays: Ray) -> jax.Array:
+    forward, backward = rays.level_steps.T
+    unbent = ~jnp.isnan(rays.slope).any(1)
+    return (unbent & (abs(forward - backward) >= ONE_SIDED)).any()
+
+
+def _way_down(rays: Ray, ways: jax.Array, saturated: jax.Array, curves_down: Any) -> jax.Array:
+    """The best one. A fall beyond a plateau, or along the path, belongs to another basin."""
+    local = jnp.array([True, curves_down | ~saturated, ~saturated, ~saturated, False])
+    lengths = jnp.where(local[: len(ways), None], rays.length, 0).ravel()
+    best = jnp.where(lengths != 0, rays.lowest.ravel(), jnp.inf).argmin()
+    return jnp.where(lengths[best] != 0, lengths[best] * ways[best // 2], 0)

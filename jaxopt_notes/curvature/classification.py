@@ -1,5 +1,6 @@
 """Is this point a minimum, a saddle, or neither?"""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +19,12 @@ from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.evidence import Extremes
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
 from jaxopt_notes.curvature.probing import Sample
-from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, UNEVEN, Tolerances
 from jaxopt_notes.linalg import newton
 from jaxopt_notes.linalg.dense import QUICK, THOROUGH, matrix_of
+from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.linalg.lanczos import Product
 from jaxopt_notes.linalg.newton import NewtonSystem
-
-_UNEVEN = 4  # a smaller ratio between the scales of variables can hide little
 
 
 def classify(
@@ -63,116 +64,31 @@ def classify(
       Next: escape() steps down the negative curvature; then train on.
     """
     objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
-    given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
+    given = {"gradient": gradient_tolerance, "curvature": curvature_tolerance}
     return report(
         objective,
         checks.as_key("seed", seed),
         is_dense=takes_dense_path(objective, method, THOROUGH, max_bytes),
         max_products=checks.count("max_products", max_products),
         max_bytes=int(max_bytes),
-        **{name: checks.non_negative(name, x) for name, x in given.items() if x is not None},
+        **{k: checks.non_negative(f"{k}_tolerance", x) for k, x in given.items() if x is not None},
     )
 
 
-@analysis
-def report(
-    objective: Objective,
-    key: jax.Array,
-    is_dense: bool = True,
-    max_products: int = 0,
-    max_bytes: int = 0,
-    gradient_tolerance: Any = None,
-    curvature_tolerance: Any = None,
-) -> Point:
-    x = objective.point
-    local = objective.at(x)
-    tolerances = Tolerances.for_judging(x, eps=objective.eps)._replace(
-        curvature=curvature_tolerance
-    )
-    matrix = matrix_of(local.product, x) if is_dense else None
-    product = local.product if matrix is None else lambda v: v @ matrix
-    here, slope = Sample(x, local.value, local.gradient), trees.norm(local.gradient)
+class _Setting(NamedTuple):
+    """A point, and the means of looking at its Hessian."""
 
-    def judge() -> _Judged:
-        system = NewtonSystem(product, here.gradient, x)
-        model = newton.solve(system, tolerances.eps, "cautious", is_dense)
-        found = certify(lambda x: Sample(x, *objective.at(x)[:2]), here, system, model, tolerances)
-        return _Judged(found.stationary, found.falls, model.cautious, model.scales, model.products)
-
-    def look(units: jax.Array, plain: jax.Array) -> tuple[_View, _Judged]:
-        """At the Hessian in those units of the variables."""
-
-        def is_moving(scale: jax.Array) -> jax.Array:
-            """Whether the gradient is too large for any Hessian of that norm."""
-            largest = scale * tolerances.step * trees.norm(x)
-            largest += jnp.sqrt(scale) * jnp.sqrt(tolerances.gain * abs(here.value))
-            return plain & (
-                slope > (16 * largest if gradient_tolerance is None else gradient_tolerance)
-            )
-
-        if matrix is None:
-            scaled = lambda v: units * product(units * v)  # noqa: E731
-            limits = max_products, max_bytes, key
-            found = evidence.from_products(scaled, here.gradient, tolerances, is_moving, *limits)
-        else:
-            found = evidence.from_matrix(matrix * units * units[:, None], tolerances, key)
-        # An exact saddle needs no more products, and nor does a steep slope.
-        saddle = (found.ends[0] < -found.zero) & (found.ends[1] > found.zero)
-        clear = is_moving(abs(found.ends).max()) | (saddle & (slope == 0) & (not is_dense))
-        obvious = _Judged(slope == 0, jnp.array(False), 0 * x, units, jnp.int32(0))
-        judged = jax.lax.cond(clear, lambda: obvious, judge)
-        zero = jnp.full(2, found.zero)
-        if curvature_tolerance is None:
-            zero += jax.lax.cond(
-                judged.stationary & (slope > 0),
-                lambda: _drift(objective, here, judged.step, found, units),
-                lambda: jnp.zeros_like(zero),
-            )
-        return _view(found, zero, units, judged.products), judged
-
-    def look_again(carry: tuple[_View, _View, _Judged, jax.Array]) -> tuple[Any, ...]:
-        first, _, old, looks = carry
-        view, judged = look(jnp.where(looks == 0, 1, old.scales), looks == 0)
-        return choose(looks == 0, view, first), view, judged, looks + 1
-
-    def is_open(carry: tuple[_View, _View, _Judged, jax.Array]) -> jax.Array:
-        """Curvature that is lost beside the largest may show once the variables are scaled."""
-        first, _, judged, looks = carry
-        uneven = (
-            judged.scales.max()
-            > _UNEVEN * jnp.where(judged.scales > 0, judged.scales, jnp.inf).min()
-        )
-        hidden = is_dense | ((max_products > QUICK) & ~first.is_decided)
-        again = judged.stationary & uneven & hidden & (curvature_tolerance is None)
-        return (looks == 0) | ((looks == 1) & again)
-
-    shapes = jax.eval_shape(look, x, jnp.array(True))
-    view, judged = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-    plain, scaled, judged, looks = jax.lax.while_loop(is_open, look_again, (view, view, judged, 0))
-    view = _combined(plain, scaled)
-    stationary = judged.stationary if gradient_tolerance is None else slope <= gradient_tolerance
-    kinked = judged.falls & (view.code == Kind.MINIMUM) & (gradient_tolerance is None)
-
-    finite = trees.all_finite((local.value, slope, view.ends))
-    smallest, largest = jnp.where(finite, view.ends, jnp.nan)
-    direction = jnp.where(view.direction @ local.gradient > 0, -1, 1) * view.direction
-    failures = [~finite, ~stationary | kinked]
-    return Point(
-        code=jnp.select(failures, [Kind.UNDETERMINED, Kind.NOT_STATIONARY], view.code),
-        value=local.value,
-        gradient_norm=slope,
-        smallest=smallest,
-        largest=largest,
-        direction=objective.tree(jnp.where(finite, direction, jnp.nan)),
-        tolerance=view.zero,
-        confidence=jnp.select(failures, [0, 1], 1 - view.miss_probability),
-        products=jnp.int32(x.size) if is_dense else plain.products + (looks > 1) * scaled.products,
-        index=view.signs[0] if is_dense else None,
-        positive_share=view.signs[1] / x.size if is_dense else None,
-    )
+    objective: Objective
+    here: Sample
+    product: Product
+    matrix: jax.Array | None  # on the dense path
+    tolerances: Tolerances
+    budget: tuple[int, int, jax.Array]  # products, bytes and a random key
 
 
-class _Judged(NamedTuple):
+class _FirstOrder(NamedTuple):
+    """What the certificate says."""
+
     stationary: jax.Array
     falls: jax.Array
     step: jax.Array
@@ -180,8 +96,8 @@ class _Judged(NamedTuple):
     products: jax.Array
 
 
-class _View(NamedTuple):
-    """What one look at the spectrum shows, back in the user's units."""
+class _SecondOrder(NamedTuple):
+    """What one look at the spectrum shows, in the user's units."""
 
     code: jax.Array
     miss_probability: jax.Array
@@ -196,50 +112,152 @@ class _View(NamedTuple):
         return self.code < Kind.DEGENERATE.value
 
 
-def _view(found: Extremes, zero: jax.Array, units: jax.Array, products: jax.Array) -> _View:
+@analysis
+def report(
+    objective: Objective,
+    key: jax.Array,
+    is_dense: bool = True,
+    max_products: int = 0,
+    max_bytes: int = 0,
+    **limits: Any,
+) -> Point:
+    """``limits`` are the user's own tolerances."""
+    x, (value, gradient, product, _) = objective.point, objective.at(objective.point)
+    matrix = matrix_of(product, x) if is_dense else None
+    product = product if matrix is None else lambda v: v @ matrix
+    tolerances = Tolerances.for_judging(x, eps=objective.eps)._replace(**limits)
+    budget = max_products, max_bytes, key
+    setting = _Setting(objective, Sample(x, value, gradient), product, matrix, tolerances, budget)
+
+    ones, slope = jnp.ones_like(x), trees.norm(gradient)
+    plain = _extremes(setting, ones, partial(_is_steep, setting))
+    first = _first_order(setting, plain)
+    second = _second_order(setting, first, plain, ones)
+    if tolerances.curvature is None and (is_dense or max_products > QUICK):
+        second = _with_scaled_variables(setting, first, second)
+    moving = ~first.stationary | (first.falls & (second.code == Kind.MINIMUM))  # as at a kink
+    if tolerances.gradient is not None:
+        moving = slope > tolerances.gradient
+
+    finite = trees.all_finite((value, slope, second.ends))
+    smallest, largest = jnp.where(finite, second.ends, jnp.nan)
+    direction = jnp.where(second.direction @ gradient > 0, -1, 1) * second.direction
+    return Point(
+        code=jnp.select([~finite, moving], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], second.code),
+        value=value,
+        gradient_norm=slope,
+        smallest=smallest,
+        largest=largest,
+        direction=objective.tree(jnp.where(finite, direction, jnp.nan)),
+        tolerance=second.zero,
+        confidence=jnp.select([~finite, moving], [0, 1], 1 - second.miss_probability),
+        products=jnp.int32(x.size) if is_dense else first.products + second.products,
+        index=second.signs[0] if is_dense else None,
+        positive_share=second.signs[1] / x.size if is_dense else None,
+    )
+
+
+def _is_steep(setting: _Setting, scale: jax.Array) -> jax.Array:
+    """Whether the gradient is too large for any Hessian of about that norm."""
+    (x, value, gradient), tolerances = setting.here, setting.tolerances
+    if tolerances.gradient is not None:
+        return trees.norm(gradient) > tolerances.gradient
+    by_step = scale * tolerances.step * trees.norm(x)
+    by_decrease = jnp.sqrt(scale) * jnp.sqrt(tolerances.decrease * abs(value))
+    return trees.norm(gradient) > ROUNDING * (by_step + by_decrease)
+
+
+def _extremes(setting: _Setting, units: jax.Array, is_steep: Any) -> Extremes:
+    """Of the Hessian in those units of the variables."""
+    _, here, product, matrix, tolerances, budget = setting
+    if matrix is not None:
+        return evidence.from_matrix(matrix * units * units[:, None], tolerances, budget[2])
+    return evidence.from_products(
+        lambda v: units * product(units * v), here.gradient, tolerances, is_steep, *budget
+    )
+
+
+def _first_order(setting: _Setting, plain: Extremes) -> _FirstOrder:
+    objective, here, product, matrix, tolerances, _ = setting
+
+    def certified() -> _FirstOrder:
+        system = NewtonSystem(product, here.gradient, here.x)
+        model = newton.solve(system, tolerances.eps, "damped", dense=matrix is not None)
+        found = certify(lambda x: Sample(x, *objective.at(x)[:2]), here, system, model, tolerances)
+        return _FirstOrder(
+            found.stationary, found.falls, model.damped, model.scales, model.products
+        )
+
+    # A steep slope needs no more products, and nor does an exact saddle.
+    level, zeros = ~here.gradient.any(), jnp.zeros_like(here.x)
+    saddle = (plain.ends[0] < -plain.zero) & (plain.ends[1] > plain.zero)
+    clear = _is_steep(setting, abs(plain.ends).max()) | (level & saddle & (matrix is None))
+    obvious = _FirstOrder(level, jnp.array(False), zeros, zeros, jnp.int32(0))
+    return jax.lax.cond(clear, lambda: obvious, certified)
+
+
+def _second_order(
+    setting: _Setting, first: _FirstOrder, found: Extremes, units: jax.Array
+) -> _SecondOrder:
+    zero = jnp.full(2, found.zero)
+    if setting.tolerances.curvature is None:
+        zero += jax.lax.cond(
+            first.stationary & setting.here.gradient.any(),
+            lambda: _drift(setting, first.step, found, units),
+            lambda: jnp.zeros_like(zero),
+        )
     code, chance = evidence.verdict(found.ends, found.settled, zero, found.miss_probability)
     lengths = trees.nonzero(jax.vmap(trees.norm)(found.vectors * units))
     values = found.ends if found.spectrum is None else found.spectrum
-    return _View(
+    return _SecondOrder(
         code=code,
         miss_probability=chance,
         ends=found.ends / lengths / lengths,
         direction=found.vectors[0] * units / lengths[0],
         zero=zero[0] / lengths[0] / lengths[0],
         signs=jnp.stack([(values < -zero[0]).sum(), (values > zero[1]).sum()]),
-        products=found.products + products,
+        products=found.products,
     )
 
 
-def _combined(plain: _View, scaled: _View) -> _View:
-    """Scaling keeps the signs of the eigenvalues (Sylvester), so either look may reveal one."""
-    reveals = ~plain.is_decided
-    lost = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
-    lost &= reveals & scaled.is_decided
-    view = choose(lost[0], scaled, plain)
-    return view._replace(
-        code=jnp.where(reveals, scaled.code, plain.code),
-        miss_probability=jnp.where(reveals, scaled.miss_probability, plain.miss_probability),
-        ends=jnp.where(lost, scaled.ends, plain.ends),
-        signs=jnp.maximum(plain.signs, scaled.signs),
-    )
+def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _SecondOrder) -> Any:
+    """Curvature that is lost beside the largest may show once the variables are scaled.
+
+    Scaling keeps the signs of the eigenvalues (Sylvester), so either look may reveal one.
+    """
+    scales, undecided = first.scales, ~plain.is_decided
+
+    def combined() -> _SecondOrder:
+        scaled = _second_order(setting, first, _extremes(setting, scales, lambda _: False), scales)
+        doubtful = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
+        corrected = doubtful & undecided & scaled.is_decided
+        return choose(corrected[0], scaled, plain)._replace(
+            code=jnp.where(undecided, scaled.code, plain.code),
+            miss_probability=jnp.where(undecided, scaled.miss_probability, plain.miss_probability),
+            ends=jnp.where(corrected, scaled.ends, plain.ends),
+            signs=jnp.maximum(plain.signs, scaled.signs),
+            products=plain.products + scaled.products,
+        )
+
+    uneven = scales.max() > UNEVEN * jnp.where(scales > 0, scales, jnp.inf).min()
+    wanted = undecided | (setting.matrix is not None)  # which also counts the signs
+    return jax.lax.cond(first.stationary & uneven & wanted, combined, lambda: plain)
 
 
-def _drift(
-    objective: Objective, here: Sample, step: jax.Array, found: Extremes, units: jax.Array
-) -> jax.Array:
+def _drift(setting: _Setting, step: jax.Array, found: Extremes, units: jax.Array) -> jax.Array:
     """How far each extreme eigenvalue may be from its value at the critical point itself.
 
     Just beside the flat point of x³ the curvature is positive, yet there is no minimum. A Newton
     step shows that: it halves the curvature, and the steps after it would add as much again.
     """
+    x, _, gradient = setting.here
 
     def curvature_there(end: tuple[jax.Array, jax.Array]) -> jax.Array:
         value, vector = end
-        # The step is held back along faint curvature; here it has to go the whole way.
-        missing = -(units * vector) @ here.gradient / value - vector @ (step / trees.nonzero(units))
-        there = here.x + step + jnp.where(abs(value) > found.zero, missing, 0) * units * vector
-        return units * vector @ objective.at(there).product(units * vector)
+        # The step is damped along faint curvature; here it has to go the whole way.
+        missing = -(units * vector) @ gradient / value - vector @ (step / trees.nonzero(units))
+        there = x + step + jnp.where(abs(value) > found.zero, missing, 0) * units * vector
+        return units * vector @ setting.objective.at(there).product(units * vector)
 
     change = abs(jax.lax.map(curvature_there, (found.ends, found.vectors)) - found.ends)
-    return jnp.where(change > found.zero, 4 * change, 0)
+    return jnp.where(change > found.zero, REMAINING_STEPS * change, 0)

@@ -15,7 +15,7 @@ from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes._objective.parameters import as_parameters
 from jaxopt_notes.linalg import eigen, lanczos, stochastic
-from jaxopt_notes.linalg.dense import matrix_of
+from jaxopt_notes.linalg.dense import is_dense, matrix_of
 
 _PRODUCTS_PER_SAMPLE = 64
 
@@ -103,7 +103,7 @@ def _sample(objective: Objective, upper: Tree, samples: int, key: jax.Array) -> 
     def examine(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         points = chord(key)
         product = objective.at(points[0]).product
-        if low.size <= _PRODUCTS_PER_SAMPLE:
+        if is_dense(low.size, _PRODUCTS_PER_SAMPLE):
             values, _ = eigen.eigh(matrix_of(product, low))
         else:
             values, _ = stochastic.quadrature(

@@ -13,10 +13,11 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.calling import Loss, Mode
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import eigen
 
 _TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well
-_REACH = 16  # times max(1, ‖params‖): where to stop if the loss keeps falling
+_REACH = 16  # times ‖params‖: where to stop if the loss has no minimum along the line
 
 
 def escape(
@@ -57,7 +58,8 @@ def _escape(
     objective: Objective, as_given: Objective, max_products: int, max_bytes: int, key: jax.Array
 ) -> tuple[Tree, jax.Array]:
     x = objective.point
-    accuracy = eigen.Accuracy(_TOLERANCE, objective.eps)
+    tolerances = Tolerances.for_judging(x, eps=objective.eps)
+    accuracy = eigen.Accuracy(_TOLERANCE, tolerances.eps)
     # Lanczos at any size: its random start mixes tied eigenvectors, which breaks all symmetries.
     product = objective.at(x).product
     pair = eigen.of_product(product, x, 1, "smallest", accuracy, max_products, max_bytes, key)
@@ -71,7 +73,7 @@ def _escape(
 
     step = jax.lax.cond(
         curvature <= accuracy.needed(0 * curvature, pair.scale),
-        lambda: _line_search(loss, jnp.maximum(1, trees.norm(x)), objective.eps),
+        lambda: _line_search(loss, trees.nonzero(trees.norm(x)), tolerances),
         lambda: jnp.zeros((), x.dtype),
     )
     result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), objective.params)
@@ -79,21 +81,25 @@ def _escape(
     return each(lambda leaf: jnp.where(finite, leaf, jnp.nan), result), finite
 
 
-def _line_search(loss: Callable[[jax.Array], jax.Array], unit: jax.Array, eps: float) -> jax.Array:
+def _line_search(
+    loss: Callable[[jax.Array], jax.Array], unit: jax.Array, tolerances: Tolerances
+) -> jax.Array:
     """The signed step to the lower of the two nearest minima, or 0 if nothing is clearly lower."""
 
     def losses(steps: jax.Array) -> jax.Array:
         values = jax.lax.map(loss, steps.ravel()).reshape(steps.shape)
         return jnp.where(jnp.isfinite(values), values, jnp.inf)
 
-    lengths = unit * jnp.append(0, 2.0 ** jnp.arange(-30, 21)).astype(unit.dtype)
+    lengths = unit * jnp.append(0, 2.0 ** jnp.arange(-30, 41)).astype(unit.dtype)
     steps = jnp.stack([lengths, -lengths])
     values = losses(steps)
     start = values[0, 0]
-    noise = 8 * eps * abs(start)
+    noise = tolerances.noise * abs(start)
     lowest = jax.lax.cummin(values, axis=1)
-    # A side ends once it has gone down, and then either rises again or is out of reach.
-    ends = (lowest < start - noise) & ((values > lowest + noise) | (lengths >= _REACH * unit))
+    # A side ends once it has gone down, and then rises again; or if it never does, out of reach.
+    fallen, rises = lowest < start - noise, values > lowest + noise
+    has_minimum = (fallen & rises & (values < jnp.inf)).any(1, keepdims=True)
+    ends = fallen & (rises | (~has_minimum & (lengths >= _REACH * unit)))
     values = jnp.where(jnp.cumsum(ends, axis=1) > ends, jnp.inf, values)
 
     nearby = steps.ravel()[values.argmin()] * 2 ** (jnp.arange(-7, 8, dtype=unit.dtype) / 8)

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jaxopt_notes._core.checks import MAX_BYTES
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.critical import Kind
-from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.curvature.tolerances import MISS_PROBABILITY, SETTLED, Tolerances
 from jaxopt_notes.linalg import eigen, lanczos
 from jaxopt_notes.linalg.lanczos import Krylov, Product
 
-_MISS_PROBABILITY = 1e-6  # at most, for a verdict of "no such eigenvalue"
-_SETTLED = 1e-2  # the relative residual at which an extreme eigenvalue is worth reporting
 _PRODUCTS_WHEN_MOVING = 100  # where the gradient already decides, the spectrum gets no more
 _FEWEST_PRODUCTS, _PRODUCTS_FOR_ENDS = 16, 300
 
@@ -43,7 +41,7 @@ def verdict(
     definite = (reach < -zero) & settled
     flat = abs(reach) <= zero
     misses = jax.vmap(miss)(jnp.where(flat, 2, -1) * outward * zero)
-    sure = misses <= _MISS_PROBABILITY
+    sure = misses <= MISS_PROBABILITY
     cases = [(reach > zero).all(), *(definite & sure), (flat & sure).any()]
     kinds = [Kind.SADDLE, Kind.MINIMUM, Kind.MAXIMUM, Kind.DEGENERATE]
     chances = [0.0, *misses, jnp.where(flat, misses, 1).min()]
@@ -89,7 +87,7 @@ def from_products(
     def read(space: Krylov) -> tuple[Any, ...]:
         both = jnp.minimum(jnp.arange(2), space.size - 1)
         ends, zero = space.values[both], tolerances.zero_eigenvalue(space.scale, space.asymmetry)
-        settled = space.residuals[both] <= _SETTLED * abs(ends) + zero
+        settled = space.residuals[both] <= SETTLED * abs(ends) + zero
         return both, ends, settled, zero
 
     def done(space: Krylov) -> jax.Array:
@@ -124,7 +122,7 @@ def spectrum_ends(objective: Objective, key: jax.Array) -> jax.Array:
     def read(space: Krylov) -> tuple[jax.Array, jax.Array]:
         both = jnp.minimum(jnp.arange(2), space.size - 1)
         ends = space.values[both]
-        settled = space.residuals[both] <= _SETTLED * (abs(ends) + space.scale / 10)
+        settled = space.residuals[both] <= SETTLED * (abs(ends) + space.scale / 10)
         return ends, settled & (space.products >= min(x.size, _FEWEST_PRODUCTS))
 
     space = lanczos.begin(jnp.zeros_like(x), rows, _PRODUCTS_FOR_ENDS, key)

@@ -1,16 +1,15 @@
 """Looking at the function itself on both sides of a point, where derivatives can mislead."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core.trees import choose
 from jaxopt_notes.curvature.tolerances import Tolerances
 
 _GROWTH = 4
-RUNGS = 64  # they span 38 orders of magnitude
+MOST_STEPS = 64  # they span 38 orders of magnitude
 
 
 class Sample(NamedTuple):
@@ -28,7 +27,7 @@ class Sample(NamedTuple):
         return Tolerances.for_judging(self.x).noise * abs(self.value)
 
     @property
-    def blur(self) -> jax.Array:
+    def cancellation(self) -> jax.Array:
         """One that may be rounding error if terms cancel inside the function."""
         return Tolerances.for_judging(self.x).cancellation * abs(self.value)
 
@@ -36,22 +35,34 @@ class Sample(NamedTuple):
         return Sample(self.x / units, self.value, self.gradient * units)
 
 
+Sampler = Callable[[jax.Array], Sample]
+
+
 class Ray(NamedTuple):
     """What the function does along one side of a direction."""
 
-    rungs: jax.Array  # how many steps it stayed level for
-    falls: jax.Array
-    lowest: Sample  # the end of the fall
-    work: jax.Array  # the slope times the first step, at its end; NaN if a bound bent it
+    level_steps: jax.Array  # how many steps it stayed level for
+    length: jax.Array  # the multiple of the direction at which its fall ends; 0 if there is none
+    lowest: jax.Array  # the value there
+    slope: jax.Array  # along the first step, at its end; NaN if a bound bent it
     evaluations: jax.Array
 
 
-def follow(
-    sample: Callable[[jax.Array], Sample],
-    here: Sample,
-    step: jax.Array,
-    level: jax.Array,
-    smooth: bool,
+def probe(
+    sample: Sampler, here: Sample, directions: jax.Array, level: jax.Array, smooth: bool
+) -> Ray:
+    """Follow each direction forward and backward. Those are the two axes of each field."""
+
+    def follow(index: jax.Array) -> Ray:
+        sign = jnp.where(index % 2, -1, 1).astype(level.dtype)
+        return _follow(sample, here, directions[index // 2], sign, level, smooth)
+
+    rays = jax.lax.map(follow, jnp.arange(2 * len(directions)))
+    return jax.tree.map(lambda field: field.reshape(-1, 2), rays)
+
+
+def _follow(
+    sample: Sampler, here: Sample, way: jax.Array, sign: jax.Array, level: jax.Array, smooth: bool
 ) -> Ray:
     """Take ever longer steps until the function rises, or has stopped falling.
 
@@ -59,24 +70,25 @@ def follow(
     added to the function hides nothing from them; unless it is not ``smooth``, and has none.
     """
 
-    def climb(carry: tuple[Ray, jax.Array, jax.Array, jax.Array]) -> tuple[Any, ...]:
-        ray, step, level, _ = carry
-        there = sample(here.x + step)
+    def extend(carry: tuple[Ray, jax.Array, jax.Array]) -> tuple[Ray, jax.Array, jax.Array]:
+        ray, t, _ = carry
+        target, least = here.x + t * way, abs(t) * level
+        there = sample(target)
         change = there.value - here.value
-        work = there.gradient @ (there.x - here.x) if smooth else change
-        falls = (work < -level) & (there.value <= ray.lowest.value + here.noise)
-        falls &= there.value > -jnp.inf
-        flat = (abs(work) <= level) & (change <= here.blur + level) & (there.x != here.x).any()
-        flat &= ~ray.falls
-        straight = jnp.where(smooth & (there.x == here.x + step).all(), work, jnp.nan)
+        slope = there.gradient @ (there.x - here.x) if smooth else change
+        lower = (there.value <= ray.lowest + here.noise) & (there.value > -jnp.inf)
+        falls = lower & (slope < -least)
+        flat = (abs(slope) <= least) & (change <= here.cancellation + least)
+        stays_level = flat & (there.x != here.x).any() & (ray.length == 0)
+        straight = jnp.where(smooth & (there.x == target).all(), slope, jnp.nan)
         ray = Ray(
-            rungs=ray.rungs + flat,
-            falls=ray.falls | falls,
-            lowest=choose(falls, there, ray.lowest),
-            work=jnp.where(ray.evaluations == 0, straight, ray.work),
+            level_steps=ray.level_steps + stays_level,
+            length=jnp.where(falls, t, ray.length),
+            lowest=jnp.where(falls, there.value, ray.lowest),
+            slope=jnp.where(ray.evaluations == 0, straight, ray.slope),
             evaluations=ray.evaluations + 1,
         )
-        return ray, _GROWTH * step, _GROWTH * level, (falls | flat) & (ray.evaluations < RUNGS)
+        return ray, _GROWTH * t, (falls | stays_level) & (ray.evaluations < MOST_STEPS)
 
-    ray = Ray(jnp.int32(0), jnp.array(False), here, level * jnp.nan, jnp.int32(0))
-    return jax.lax.while_loop(lambda carry: carry[3], climb, (ray, step, level, step.any()))[0]
+    ray = Ray(jnp.int32(0), 0 * sign, here.value, sign * jnp.nan, jnp.int32(0))
+    return jax.lax.while_loop(lambda carry: carry[2], extend, (ray, sign, way.any()))[0]

@@ -95,7 +95,7 @@ class _Place(NamedTuple):
     zero: jax.Array
     index: jax.Array
     stationary: jax.Array
-    gain: jax.Array
+    decrease: jax.Array
 
 
 class _Walk(NamedTuple):
@@ -155,7 +155,7 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
         values, vectors = eigen.eigh(scaled)
         zero = tolerances.zero_eigenvalue(abs(values).max(), abs(scaled - scaled.T).max())
         slopes, count = vectors @ (units * gradient), (values < -zero).sum()
-        return _Place(x, values, vectors, slopes, zero, count, found.stationary, found.gain)
+        return _Place(x, values, vectors, slopes, zero, count, found.stationary, found.decrease)
 
     def advance(walk: _Walk) -> _Walk:
         here = walk.place
@@ -178,7 +178,9 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
         trust = jnp.where(error < 0.5, trust, taken / 4)
 
         arrived = here.stationary & (here.index == index)
-        found = arrived & ~(there.stationary & (there.gain < here.gain / 2))  # no more digits
+        found = arrived & ~(
+            there.stationary & (there.decrease < here.decrease / 2)
+        )  # no more digits
         accept = ~found & (lost | (error < 0.5) | arrived)
         place = jax.tree.map(lambda a, b: jnp.where(accept, a, b), there, here)
         slope = trees.norm(place.slopes)

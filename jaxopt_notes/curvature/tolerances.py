@@ -8,6 +8,28 @@ import jax.numpy as jnp
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.linalg.lanczos import resolution
 
+MISS_PROBABILITY = 1e-6
+"""The largest chance with which a random start may have hidden an eigenvalue from a verdict."""
+
+SETTLED = 1e-2
+"""The relative residual at which an extreme eigenvalue has its sign and two digits."""
+
+REMAINING_STEPS = 4
+"""In Newton steps, how far a critical point may be: that of x⁴ is three away."""
+
+PROBE_MARGIN = 64
+"""A probe changes f by this many predicted decreases, so it is 8 Newton steps long: well beyond
+the critical point, where no error in x explains what it finds."""
+
+ONE_SIDED = 3
+"""By how many of a probe's steps f must stay level for longer on one side: 64 times as far."""
+
+DRIFT = 0.01
+"""Of a variable's travel: no run that converges covers this much without lowering f."""
+
+UNEVEN = 4
+"""A smaller ratio between the scales of the variables hides little more than rounding does."""
+
 
 class Tolerances(NamedTuple):
     """For one precision. Each is a share of something that the problem itself supplies."""
@@ -17,12 +39,14 @@ class Tolerances(NamedTuple):
     """Of a Newton step, relative to each variable."""
     curvature: Any = None
     """The user's own limit for an eigenvalue that counts as 0."""
+    gradient: Any = None
+    """The user's own limit for the gradient's norm at a stationary point."""
 
     @classmethod
     def for_solving(cls, x: jax.Array, step: Any = None) -> "Tolerances":
         """A solver takes the Newton step that it has judged, which doubles the digits."""
-        eps = float(jnp.finfo(x.dtype).eps)
-        return cls(eps, min(eps**0.5, cls.for_judging(x).step) if step is None else step)
+        given = cls.for_judging(x)
+        return cls(given.eps, min(given.half_digits, given.step) if step is None else step)
 
     @classmethod
     def for_judging(cls, x: jax.Array, step: Any = None, eps: float | None = None) -> "Tolerances":
@@ -31,9 +55,9 @@ class Tolerances(NamedTuple):
         return cls(eps, max(eps ** (2 / 3), 1e-6) if step is None else step)
 
     @property
-    def rounding(self) -> float:
-        """Of a sum, relative to its terms: a few operations, each with an error of its own."""
-        return ROUNDING * self.eps
+    def vanishing(self) -> float:
+        """Of a value, relative to a larger one: far below its rounding, yet visible in slopes."""
+        return self.eps**1.5
 
     @property
     def noise(self) -> float:
@@ -41,19 +65,24 @@ class Tolerances(NamedTuple):
         return 8 * self.eps
 
     @property
-    def gain(self) -> Any:
+    def rounding(self) -> float:
+        """Of a sum, relative to its terms: a few operations, each with an error of its own."""
+        return ROUNDING * self.eps
+
+    @property
+    def decrease(self) -> Any:
         """Of a value: the most that a negligible step, or rounding, changes it by."""
         return self.noise + self.step**2
 
     @property
     def cancellation(self) -> float:
-        """The same, if terms cancel inside the function and take a third of the digits."""
+        """Of a value, if terms cancel inside the function and take a third of the digits."""
         return self.eps ** (2 / 3)
 
     @property
-    def vanishing(self) -> float:
-        """Of a value, relative to a larger one: far below its rounding, yet visible in slopes."""
-        return self.eps**1.5
+    def half_digits(self) -> float:
+        """Of anything whose square matters: below this, the square is lost in rounding."""
+        return self.eps**0.5
 
     @property
     def degenerate(self) -> float:
@@ -64,6 +93,11 @@ class Tolerances(NamedTuple):
     def feasibility(self) -> Any:
         """Of a constraint, relative to its terms. The value errs in first order with it."""
         return jnp.minimum(self.step**1.5, 1e-6) + self.rounding
+
+    @property
+    def conflict(self) -> float:
+        """In allowed violations, one that a lack of digits cannot explain: a quarter of them."""
+        return self.eps**-0.25
 
     def zero_eigenvalue(self, scale: jax.Array, asymmetry: jax.Array) -> jax.Array:
         """The size below which one may be rounding error, or the noise that asymmetry reveals."""

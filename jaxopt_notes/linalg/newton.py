@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes.linalg import cg
-from jaxopt_notes.linalg.dense import ScaledEigh, is_dense, matrix_of
+from jaxopt_notes.linalg.dense import ScaledEigh, column_lengths, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.linalg.lanczos import Product, irregular
 
-Purpose = Literal["step", "search", "cautious"]
-"""What is wanted besides the step: nothing, negative curvature, or the cautious step."""
+Purpose = Literal["step", "search", "damped"]
+"""What is wanted besides the step: nothing, negative curvature, or the damped step."""
 
 _NEWTON_PRODUCTS = 500
 _SEARCH_PRODUCTS = 64  # for negative curvature
-_CAUTIOUS_PRODUCTS = 16
+_DAMPED_PRODUCTS = 16
 _SCALING_PROBES, _SCALING_ROUNDS = 4, 8
 _EVEN = 1e3  # rows whose lengths differ by less gain little from scaling, and lose by its noise
 
@@ -30,31 +30,28 @@ class NewtonSystem(NamedTuple):
     point: jax.Array  # in the coordinates of w, and 0 where that cannot move
     lift: Product = lambda w: w
     offset: Any = 0.0
-    offset_gain: Any = 0.0  # how much the offset lowers the objective
+    offset_decrease: Any = 0.0  # how much the offset lowers the objective
 
 
 class Newton(NamedTuple):
     """What the Hessian H and the gradient g say, in the coordinates of w."""
 
     step: jax.Array  # −|H|⁻¹·g, which leads downhill even where H is indefinite
-    cautious: jax.Array  # the same, held back where curvature is faint
-    bend: jax.Array  # stepᵀ·H·step
+    damped: jax.Array  # the same, held back where curvature is faint
+    curvature: jax.Array  # stepᵀ·H·step
     reliable: jax.Array  # whether the step is about right
     singular: jax.Array  # whether some curvature may be lost in rounding
-    doubtful_gain: jax.Array  # what the step gains there, which may be far too little
+    singular_decrease: jax.Array  # the part of its decrease from there, which may be far too little
     curves_down: jax.Array
     lowest: jax.Array  # a direction of least curvature, of length 1 in the scaled variables
     scales: jax.Array  # about 1 / √Hᵢᵢ, and 0 for a row of zeros
-    reach: jax.Array  # |H|·|point|: how g responds to a relative change of the point
+    sensitivity: jax.Array  # |H|·|point|: how g responds to a relative change of the point
     products: jax.Array
 
 
-def solve(system: NewtonSystem, eps: float, purpose: Purpose, dense: bool | None = None) -> Newton:
+def solve(system: NewtonSystem, eps: float, purpose: Purpose, dense: bool) -> Newton:
     """``eps`` is the error of the products."""
-    if is_dense(system.gradient.size) if dense is None else dense:
-        found = _by_matrix(system, eps)
-    else:
-        found = _by_products(system, eps, purpose)
+    found = _by_matrix(system, eps) if dense else _by_products(system, eps, purpose)
     return found._replace(curves_down=found.curves_down & (purpose == "search"))
 
 
@@ -68,24 +65,29 @@ def _by_matrix(system: NewtonSystem, eps: float) -> Newton:
     slopes = flat * (modes.vectors @ system.gradient)
     return Newton(
         step=step,
-        cautious=-modes._replace(rounding=eps ** (1 / 3)).solve_unsigned(system.gradient),
-        bend=step @ (matrix @ step),
+        damped=-modes._replace(rounding=eps ** (1 / 3)).solve_unsigned(system.gradient),
+        curvature=step @ (matrix @ step),
         reliable=jnp.isfinite(step).all(),
         singular=flat.sum() > (~used).sum(),
-        doubtful_gain=slopes @ (slopes / jnp.maximum(abs(modes.values), modes.rounding)) / 2,
+        singular_decrease=slopes @ (slopes / jnp.maximum(abs(modes.values), modes.rounding)) / 2,
         curves_down=modes.values[0] < -zero,
         lowest=used * (mix / abs(mix).max() @ modes.vectors),
         scales=used * modes.scales,
-        reach=abs(matrix) @ abs(system.point),
+        sensitivity=abs(matrix) @ abs(system.point),
         products=jnp.int32(step.size),
     )
 
 
-def row_lengths(product: Product, weights: jax.Array) -> jax.Array:
-    """Roughly the lengths of the rows of A·diag(weights), from a few products."""
+def row_lengths(product: Product, weights: jax.Array, seed: Any = 0, dense: bool = False) -> Any:
+    """The lengths of the rows of A·diag(weights): exactly, or roughly from a few products.
+
+    Iterations must vary the ``seed``, or the error of each estimate compounds.
+    """
+    if dense:
+        return column_lengths(jax.vmap(product)(jnp.diag(weights)))
 
     def add(probe: jax.Array, lengths: jax.Array) -> jax.Array:
-        return jnp.hypot(lengths, product(weights * signs(weights, probe)))
+        return jnp.hypot(lengths, product(weights * signs(weights, probe + _SCALING_PROBES * seed)))
 
     zeros = jnp.zeros(jax.eval_shape(product, weights).shape, weights.dtype)
     return jax.lax.fori_loop(0, _SCALING_PROBES, add, zeros) / _SCALING_PROBES**0.5
@@ -105,7 +107,7 @@ def equilibrate_product(product: Product, like: jax.Array) -> tuple[jax.Array, .
 
     def refine(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         scales, _, rounds, _ = carry
-        lengths = scales * row_lengths(product, scales)
+        lengths = scales * row_lengths(product, scales, rounds)
         longest = trees.nonzero(lengths.max())
         uneven = ((lengths > 0) & (lengths < longest / _EVEN)).any()
         divisors = jnp.where(uneven & (lengths > 0), lengths, longest)
@@ -128,30 +130,30 @@ def _by_products(system: NewtonSystem, eps: float, purpose: Purpose) -> Newton:
     def run(job: tuple[jax.Array, ...]) -> cg.Solution:
         b, damping, tolerance, most, unsigned = job
 
-        def damped(v: jax.Array) -> jax.Array:
+        def shifted(v: jax.Array) -> jax.Array:
             return scales * system.product(scales * v) + damping * v
 
-        return cg.solve(damped, b, tolerance, most, unsigned=unsigned)
+        return cg.solve(shifted, b, tolerance, most, unsigned=unsigned)
 
     jobs: list[tuple[Any, ...]] = [(-gradient, eps, eps ** (1 / 3), _NEWTON_PRODUCTS, True)]
     if purpose == "search":
         jobs += [(irregular(gradient), eps, 1e-3 / gradient.size**0.5, _SEARCH_PRODUCTS, False)]
-    if purpose == "cautious":
-        jobs += [(-gradient, eps ** (1 / 3), 0.01, _CAUTIOUS_PRODUCTS, True)]
+    if purpose == "damped":
+        jobs += [(-gradient, eps ** (1 / 3), 0.01, _DAMPED_PRODUCTS, True)]
     found = jax.lax.map(run, jax.tree.map(lambda *parts: jnp.array(parts), *jobs))
 
     finite = (found.code != Status.NON_FINITE).all() & jnp.isfinite(scales).all()
     lowest = found.direction[-1] * (lengths > 0)
     return Newton(
         step=jnp.where(finite, scales * found.x[0], jnp.nan),
-        cautious=scales * found.x[-1],
-        bend=found.bend[0],
+        damped=scales * found.x[-1],
+        curvature=found.bend[0],
         reliable=finite & (trees.norm(found.residual[0]) <= 0.1 * trees.norm(gradient)),
         singular=jnp.array(True),
-        doubtful_gain=jnp.zeros_like(found.bend[0]),
+        singular_decrease=jnp.zeros_like(found.bend[0]),
         curves_down=found.curvature[-1] < -ROUNDING * eps * found.scale.max(),
         lowest=scales * lowest / trees.nonzero(trees.norm(lowest)),
         scales=jnp.where(lengths > 0, scales * jax.lax.rsqrt(lengths), 0),
-        reach=row_lengths(system.product, system.point),
+        sensitivity=row_lengths(system.product, system.point),
         products=products + _SCALING_PROBES + found.steps.sum(dtype=jnp.int32),
     )

@@ -97,7 +97,9 @@ def _reduced(
         safe = jnp.where(jnp.isfinite(plain), plain, without_overflow())
     else:
         safe = jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow)
-    return marked_mean(trees.straight_through(mean, safe), trees.in_precision_of(weight / scale, mean))
+    return marked_mean(
+        trees.straight_through(mean, safe), trees.in_precision_of(weight / scale, mean)
+    )
 
 
 def weighted_mean(values: ArrayLike, weights: ArrayLike = None) -> jax.Array:

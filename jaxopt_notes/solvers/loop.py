@@ -1,30 +1,37 @@
 """The one solver loop. Each round iterates the method, certifies the point, and polishes it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import choose
-from jaxopt_notes.curvature.certify import Certificate, History, certify
+from jaxopt_notes.curvature.certify import Certificate, certify
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import newton
-from jaxopt_notes.linalg.dense import is_dense
-from jaxopt_notes.solvers.methods.line_search import HALVINGS, halve_until
+from jaxopt_notes.linalg.dense import QUICK, is_dense
+from jaxopt_notes.solvers import termination
+from jaxopt_notes.solvers.methods.line_search import HALVINGS
 from jaxopt_notes.solvers.polish import polish
-from jaxopt_notes.solvers.surface import OverTrees, Surface
-from jaxopt_notes.transforms.rules import Role, Rule, landing_in
+from jaxopt_notes.solvers.stepping import Method, normalized
+from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.termination import RUNNING, Progress
+from jaxopt_notes.transforms.rules import Rule
 
-RUNNING = -1
 _STEPS_PER_ROUND = 200
-_STALLS = 3  # one round to try each of: a second look, the interior of the bounds, a last look
-_UNEVEN = 32
-_FEW = 10
-_LONG = 0.01  # of a variable's travel
+
+
+class Subproblem(NamedTuple):
+    """What an outer method knows about the problem that it poses."""
+
+    travel: jax.Array  # of each variable so far
+    horizon: jax.Array  # how far each may go before the run has diverged
+    products: int  # about how many an iterative Newton step would take
 
 
 class Options(NamedTuple):
@@ -33,11 +40,9 @@ class Options(NamedTuple):
     escape_saddles: bool
     path_length: int  # 0 if none is recorded
     polish: bool = True
-    dense: bool | None = None  # whether to form the Hessian; by default, if it is small
-    idle_variables: bool = False  # whether it is normal for f to ignore some of them locally
     equilibrate: bool = False  # whether the method works in variables of equal curvature
     mend: bool = False  # whether differences replace derivatives that are not finite
-    horizon: Any = None  # how far each variable may go before the run counts as diverged
+    subproblem: Subproblem | None = None
 
 
 class Outcome(NamedTuple):
@@ -48,297 +53,154 @@ class Outcome(NamedTuple):
     evaluations: jax.Array
     path: jax.Array
 
+    @classmethod
+    def at(cls, start: Sample, options: Options) -> "Outcome":
+        code = termination.first_of((~start.finite, Status.NON_FINITE))
+        path = jnp.broadcast_to(start.x, (options.path_length, start.x.size))
+        return cls(start, code, jnp.int32(0), jnp.int32(0), jnp.int32(1), path)
+
+    def goes_on(self, options: Options) -> jax.Array:
+        return (self.code == RUNNING) & (self.steps < options.max_steps)
+
+
+class _Problem(NamedTuple):
+    """What stays the same throughout a run."""
+
+    surface: Surface
+    method: Method
+    options: Options
+    tolerances: Tolerances
+
 
 class _Run(NamedTuple):
-    """The sequence of iterates."""
-
     here: Sample
-    best: Sample | None  # None where every step descends
-    travel: jax.Array
-    fruitful: jax.Array  # the travel at the latest step that gained something
-    code: jax.Array
-    steps: jax.Array
-    polish_steps: jax.Array
-    evaluations: jax.Array
-    path: jax.Array
-
-    @property
-    def coasting(self) -> jax.Array:
-        """Whether it has gone on for a long way without gaining anything."""
-        return (self.travel > (1 + _LONG) * self.fruitful).any()
-
-
-class _Method(NamedTuple):
-    memory: Any
-    units: Any  # of the variables as the method sees them, or None for the user's own
-
-
-class _Round(NamedTuple):
-    """What one round leaves for the next."""
-
-    value: jax.Array
-    gain: jax.Array
-    stalls: jax.Array  # rounds in a row without progress
-    fewest_steps: jax.Array  # so that certificates do not dominate the cost
-    most_steps: jax.Array
+    state: Any  # of the method
+    progress: Progress
+    outcome: Outcome
+    fewest_steps: Any = np.int32(0)  # in a round, so that certificates do not dominate the cost
+    most_steps: Any = np.int32(_STEPS_PER_ROUND)
 
 
 def solve(
-    surface: Surface, x0: jax.Array, method: Rule, coordinates: Coordinates, options: Options
+    surface: Surface, x0: jax.Array, rule: Rule, coordinates: Coordinates, options: Options
 ) -> Outcome:
-    """Minimize from ``x0``. The method works on the trees of ``coordinates``."""
-    searches, tolerances = Role.SEARCH in method.role, Tolerances.for_solving(x0, options.tolerance)
-    start, unit = surface.sample(x0), jnp.ones((), x0.dtype)
-    if searches:
-        surface, start, unit = _normalized(surface, start)
+    """Minimize from ``x0``. The rule works on the trees of ``coordinates``."""
+    method = Method(rule, coordinates, options.equilibrate and surface.region.smooth)
+    surface = surface.mended() if options.mend else surface
+    start, factor = surface.sample(x0), jnp.ones((), x0.dtype)
+    if method.searches:
+        surface, start, factor = normalized(surface, start)
+    problem = _Problem(surface, method, options, Tolerances.for_solving(x0, options.tolerance))
 
-    def going(run: _Run) -> jax.Array:
-        return (run.code == RUNNING) & (run.steps < options.max_steps)
+    travel = options.subproblem.travel if options.subproblem else jnp.zeros_like(x0)
+    run = _Run(start, method.init(start.x), Progress.at(start, travel), Outcome.at(start, options))
+    run = jax.lax.while_loop(lambda r: r.outcome.goes_on(options), partial(_round, problem), run)
 
-    def iterate(run: _Run, state: _Method, last: _Round) -> tuple[_Run, _Method, jax.Array]:
-        """Step until the method slows down. Also returns whether it did."""
-
-        def advance(carry: tuple[_Run, Any, jax.Array]) -> tuple[_Run, Any, jax.Array]:
-            old, state, _ = carry
-            there, state, evaluations = _step(surface, method, coordinates, old.here, state)
-            patient = searches & (old.steps - run.steps >= last.fewest_steps)
-            share = jnp.where(patient, tolerances.step, tolerances.eps)
-            slow = (abs(there.x - old.here.x) <= share * _size(old)).all()
-            return _moved(old, start, there, evaluations, options.horizon), state, slow
-
-        return jax.lax.while_loop(
-            lambda c: going(c[0]) & (c[0].steps - run.steps < last.most_steps) & ~c[2],
-            advance,
-            (run, state, jnp.array(False)),
-        )
-
-    def round_(carry: tuple[_Run, Any, _Round]) -> tuple[_Run, Any, _Round]:
-        before, state, last = carry
-        if state.units is not None:
-            state = _equilibrated(state, surface, before, method, coordinates)
-        run, state, slow = iterate(before, state, last)
-        here, history = run.here, History(start, run.travel, last.stalls > 0)
-        certificate, model = _examine(surface, here, history, last, tolerances, options)
-        code = _verdict(run, certificate, model, history, last, tolerances, options)
-        run = run._replace(evaluations=run.evaluations + certificate.evaluations)
-        if options.polish:
-            solved = code == Status.SUCCESS
-            wanted = going(run) & (solved | (code == RUNNING))
-            found = polish(surface, here, certificate, history, tolerances, solved, wanted)
-            moved = (found[0].x != here.x).any()
-            run = _moved(run, start, *found, options.horizon, moved)
-            run = run._replace(polish_steps=run.polish_steps + moved)
-
-        progress = (certificate.gain < last.gain / 2) | (run.here.value < last.value - here.noise)
-        progress &= ~jnp.isnan(certificate.gain)
-        # Where a Newton step does more than a whole round of the method, more of them follow.
-        outdone = here.value - run.here.value > before.here.value - here.value
-        following = _Round(
-            value=run.here.value,
-            gain=certificate.gain,
-            stalls=jnp.where(progress | ~(slow | certificate.stationary), 0, last.stalls + 1),
-            fewest_steps=model.products // 2,
-            most_steps=jnp.where(outdone, 1, _STEPS_PER_ROUND).astype(jnp.int32),
-        )
-        return run._replace(code=jnp.where(run.code == RUNNING, code, run.code)), state, following
-
-    zero, unknown = jnp.int32(0), jnp.full_like(start.value, jnp.inf)
-    run = _Run(
-        here=start,
-        best=None if searches else start,
-        travel=jnp.zeros_like(x0),
-        fruitful=jnp.zeros_like(x0),
-        code=jnp.where(start.finite, RUNNING, Status.NON_FINITE).astype(jnp.int32),
-        steps=zero,
-        polish_steps=zero,
-        evaluations=zero + 1,
-        path=jnp.broadcast_to(start.x, (options.path_length, x0.size)),
+    here, outcome = run.here, run.outcome
+    code = jnp.where(outcome.code == RUNNING, Status.OUT_OF_STEPS, outcome.code)
+    if options.subproblem is None:
+        code = termination.explained(code, here, run.progress, problem.tolerances)
+    best = here if method.searches else choose(code == Status.SUCCESS, here, outcome.best)
+    return outcome._replace(
+        best=Sample(best.x, best.value / factor, best.gradient / factor),
+        code=code,
+        path=jnp.where(
+            jnp.arange(len(outcome.path))[:, None] > outcome.steps, here.x, outcome.path
+        ),
     )
-    first = _Round(unknown, unknown, zero, zero, zero + _STEPS_PER_ROUND)
-    units = jnp.zeros_like(x0) if options.equilibrate and surface.region.smooth else None
-    state = _Method(method.init(coordinates.tree(start.x)), units)
-    run, _, _ = jax.lax.while_loop(lambda c: going(c[0]), round_, (run, state, first))
-
-    code = _final_code(run, start, tolerances, options)
-    best = run.here if searches else choose(code == Status.SUCCESS, run.here, run.best)
-    best = Sample(best.x, best.value / unit, best.gradient / unit)
-    path = jnp.where(jnp.arange(options.path_length)[:, None] > run.steps, run.here.x, run.path)
-    return Outcome(best, code, run.steps, run.polish_steps, run.evaluations, path)
 
 
-def _power_of_two(x: jax.Array) -> jax.Array:
-    """The nearest one. Scaling by it is exact."""
-    return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, 0)
+def _round(problem: _Problem, before: _Run) -> _Run:
+    iterated, slow = _iterate(problem, before)
+    certificate = _certify(problem, iterated.here, iterated.progress)
+    code = termination.status(iterated.here, certificate, iterated.progress, problem.tolerances)
+    run = _polish(problem, iterated, certificate, code) if problem.options.polish else iterated
 
-
-def _equilibrated(
-    old: _Method, surface: Surface, run: _Run, method: Rule, coordinates: Coordinates
-) -> _Method:
-    """The method, started anew in variables of even curvature if its own are far from that."""
-    x = run.here.x
-    gradient, product, _ = surface.derivatives(x)
-    scales, lengths, _ = newton.equilibrate_product(product, x)
-    scales = jnp.where(lengths > 0, scales, 0)
-    # A first step of 1 is then about Newton's, unless f is so nearly linear that this is wild.
-    reach = jnp.minimum(abs(scales * gradient).max(), (jnp.maximum(abs(x), 1) / scales).min())
-    units = _power_of_two(scales * reach)
-    known = (units > 0) & (units < jnp.inf)
-    change = jnp.where(known, units / old.units, jnp.nan)
-    stale = ~old.units.any() | (jnp.nanmax(change) > _UNEVEN * jnp.nanmin(change))
-    # Among many variables, some curvatures at the start are accidents, as of two atoms that touch.
-    known &= (run.steps > 0) | (x.size <= _FEW)
-    units = jnp.where(known, units, trees.nonzero(old.units))
-    return choose(stale, _Method(method.init(coordinates.tree(x / units)), units), old)
-
-
-def _normalized(surface: Surface, start: Sample) -> tuple[Surface, Sample, jax.Array]:
-    """f times a power of two that keeps all products in range. A line search does not notice."""
-    info = jnp.finfo(start.x.dtype)
-    size = jnp.maximum(abs(start.gradient).max(), info.eps * abs(start.value))
-    root = jnp.sqrt(jnp.where(start.finite, trees.reciprocal_scale(size), 1))
-    root = _power_of_two(root)
-    unit = root * root
-    return surface.scaled(root), Sample(start.x, start.value * unit, start.gradient * unit), unit
-
-
-def _size(run: _Run) -> jax.Array:
-    return jnp.maximum(abs(run.here.x), run.travel)
-
-
-def _step(
-    surface: Surface, method: Rule, coordinates: Coordinates, here: Sample, state: _Method
-) -> tuple[Sample, _Method, jax.Array]:
-    """One step of the method, and how many evaluations it took."""
-    memory, units = state
-    if units is not None:
-        scaled = surface.in_units(units), method, coordinates, here.in_units(units)
-        there, state, evaluations = _step(*scaled, _Method(memory, None))
-        return there.in_units(1 / units), state._replace(units=units), evaluations
-    params, grads = coordinates.tree(here.x), coordinates.tree(here.gradient)
-    f = OverTrees(surface, coordinates)
-    updates, new = method.update(grads, memory, params, value=here.value, grad=grads, value_fn=f)
-    f.check_whole(updates)
-    before, after = landing_in(memory), landing_in(new)
-    searched = jnp.int32(0) if after is None else after.evaluations - before.evaluations
-    if Role.SEARCH in method.role:
-        there = Sample(coordinates.flat(after.params), after.value, coordinates.flat(after.grad))
-        return there, _Method(new, None), searched
-    step = coordinates.flat(updates)
-    there, evaluations = halve_until(lambda _: jnp.array(True), surface, here, step, HALVINGS)
-    return there, _Method(new, None), searched + evaluations
-
-
-def _moved(
-    run: _Run, start: Sample, there: Sample, evaluations: Any, horizon: Any, steps: Any = 1
-) -> _Run:
-    """The run after a step. It ends at the horizon, which by default is where squares overflow."""
-    tolerances = Tolerances.for_solving(there.x)
-    if horizon is None:
-        horizon = float(jnp.finfo(there.x.dtype).max) ** 0.5 / 16 + abs(start.x) / tolerances.eps
-    gone = (there.value == -jnp.inf) | (abs(there.x - start.x) > horizon).any()
-    there = choose(there.value == -jnp.inf, run.here, there)
-    travel = jnp.maximum(run.travel, abs(there.x - start.x))
-    fall, fallen = run.here.value - there.value, start.value - there.value
-    # Toward a value of 0, each step may gain much of what is left, and still nothing to speak of.
-    reference = jnp.where(
-        fall >= abs(there.value) / 64, fallen, jnp.minimum(fallen, abs(there.value))
+    # Where a Newton step does more than a whole round of the method, more of them follow.
+    outdone = iterated.here.value - run.here.value > before.here.value - iterated.here.value
+    outcome = run.outcome._replace(
+        code=jnp.where(run.outcome.code == RUNNING, code, run.outcome.code),
+        evaluations=run.outcome.evaluations + certificate.evaluations,
     )
-    failure = jnp.where(fallen >= 0, Status.UNBOUNDED, Status.NON_FINITE)
     return run._replace(
-        here=there,
-        best=run.best and choose(there.value < run.best.value, there, run.best),
-        travel=travel,
-        fruitful=jnp.where(fall > tolerances.cancellation * reference, travel, run.fruitful),
-        code=jnp.where(gone, failure, run.code).astype(jnp.int32),
-        steps=run.steps + steps,
-        evaluations=run.evaluations + evaluations,
-        path=run.path.at[run.steps + steps].set(there.x) if len(run.path) else run.path,
+        progress=run.progress.after_round(run.here, certificate, slow),
+        outcome=outcome,
+        fewest_steps=certificate.model.products // 2,
+        most_steps=jnp.where(outdone, 1, _STEPS_PER_ROUND).astype(jnp.int32),
     )
 
 
-def _examine(
-    surface: Surface,
-    here: Sample,
-    history: History,
-    last: _Round,
-    tolerances: Tolerances,
-    options: Options,
-) -> tuple[Certificate, newton.Newton]:
+def _iterate(problem: _Problem, first: _Run) -> tuple[_Run, jax.Array]:
+    """Let the method step until it slows down, or the round is over. Also returns which."""
+    surface, method, options, tolerances = problem
+
+    def step(carry: tuple[_Run, jax.Array, jax.Array]) -> tuple[_Run, jax.Array, jax.Array]:
+        run, steps, _ = carry
+        there, state, evaluations = method.step(surface, run.here, run.state)
+        # Without a line search, a short step may only mean a small rate.
+        trusted = method.searches & (steps >= run.fewest_steps)
+        share = jnp.where(trusted, tolerances.step, tolerances.eps)
+        slow = (abs(there.x - run.here.x) <= share * run.progress.history.sizes(run.here.x)).all()
+        return _moved(problem, run._replace(state=state), there, evaluations), steps + 1, slow
+
+    def goes_on(carry: tuple[_Run, jax.Array, jax.Array]) -> jax.Array:
+        run, steps, slow = carry
+        return run.outcome.goes_on(options) & (steps < run.most_steps) & ~slow
+
+    state = method.rescaled(surface, first.here.x, first.state, first.outcome.steps > 0)
+    start = first._replace(state=state), jnp.int32(0), jnp.array(False)
+    run, _, slow = jax.lax.while_loop(goes_on, step, start)
+    return run, slow
+
+
+def _certify(problem: _Problem, here: Sample, progress: Progress) -> Certificate:
+    surface, _, options, tolerances = problem
+    region, history = surface.region, progress.history
     # The Hessian of abs(z)² is NaN at 0 alone, so after a NaN it is taken a rounding away.
     nudge = tolerances.noise * jnp.where(here.x == 0, tolerances.eps, here.x)
-    beside = surface.region.inset(here.x + nudge * newton.signs(nudge), abs(nudge))
-    x = jnp.where(jnp.isnan(last.gain), beside, here.x)
+    beside = region.inset(here.x + nudge * newton.signs(nudge), abs(nudge))
+    x = jnp.where(jnp.isnan(progress.decrease), beside, here.x)
     gradient, product, eps = surface.derivatives(x)
-    gradient = jnp.where(here.gradient == 0, gradient * (x == here.x), gradient)
+    gradient = jnp.where((here.gradient == 0) & (x != here.x), 0, gradient)
+
     # A bound may block the way down that was found, and leave another one open in the interior.
-    system = surface.region.newton_system(here.x, gradient, product, interior=last.stalls > 0)
-    model = newton.solve(system, eps, "search" if options.escape_saddles else "step", options.dense)
-    smooth = surface.region.smooth
-    certificate = certify(surface.sample, here, system, model, tolerances, history, smooth)
-    return certificate._replace(falls=certificate.falls & options.escape_saddles), model
+    system = region.newton_system(here.x, gradient, product, interior=history.stalled)
+    purpose: newton.Purpose = "search" if options.escape_saddles else "step"
+    products = options.subproblem.products if options.subproblem else QUICK
+    model = newton.solve(system, eps, purpose, is_dense(x.size, products))
+    found = certify(surface.sample, here, system, model, tolerances, history, region.smooth)
+    return found._replace(
+        way_down=found.way_down * options.escape_saddles,
+        # A subproblem is level in a variable for as long as its constraints are slack.
+        saturated=found.saturated & (options.subproblem is None),
+    )
 
 
-def _verdict(
-    run: _Run,
-    certificate: Certificate,
-    model: newton.Newton,
-    history: History,
-    last: _Round,
-    tolerances: Tolerances,
-    options: Options,
-) -> jax.Array:
-    """The status that a certificate supports, or RUNNING."""
-    here, gain = run.here, certificate.gain
-    fallen = history.start.value - here.value
-    # A large x or f makes much look negligible, so digits are gained for as long as they come.
-    converged = (abs(certificate.step) <= tolerances.step * run.travel).all()
-    converged |= ~(gain < last.gain / 2) & ((gain <= tolerances.noise * fallen) | history.stuck)
-    # Negative curvature along which f does not fall is blocked, or is that of a symmetry.
-    minimum = ~certificate.falls & (~model.curves_down | history.stuck)
-    settled, stalled = certificate.stationary & converged & minimum, last.stalls >= _STALLS
-    plateau = _levels_off(run, certificate, model, history.start, tolerances, options)
-    plateau = (plateau & (settled | stalled)) | (certificate.one_sided & stalled)
-    plateau |= certificate.one_sided & run.coasting & (gain <= here.noise) & ~certificate.stationary
-    return jnp.select(
-        [plateau, settled, stalled & jnp.isnan(gain), stalled],
-        [Status.PLATEAU, Status.SUCCESS, Status.NON_FINITE, Status.STALLED],
-        RUNNING,
-    ).astype(jnp.int32)
+def _polish(problem: _Problem, run: _Run, certificate: Certificate, code: jax.Array) -> _Run:
+    """One polishing step. At a solution it is taken whole or not at all."""
+    surface, _, options, tolerances = problem
+    tries = jnp.select([code == RUNNING, code == Status.SUCCESS], [HALVINGS, 1], 0)
+    tries = jnp.where(run.outcome.goes_on(options), tries, 0)
+    there, evaluations = polish(
+        surface, run.here, certificate, run.progress.history, tolerances, tries
+    )
+    moved = (there.x != run.here.x).any()
+    outcome = run.outcome._replace(polish_steps=run.outcome.polish_steps + moved)
+    return _moved(problem, run._replace(outcome=outcome), there, evaluations, moved)
 
 
-def _is_far(run: _Run, start: Sample, factor: float) -> jax.Array:
-    return abs(run.here.x) > factor * trees.nonzero(abs(start.x))
-
-
-def _levels_off(
-    run: _Run,
-    certificate: Certificate,
-    model: newton.Newton,
-    start: Sample,
-    tolerances: Tolerances,
-    options: Options,
-) -> jax.Array:
-    here = run.here
-    # A valley that leads to infinity looks like a symmetry, except that the run followed it.
-    singular = model.singular & is_dense(here.x.size)
-    faint = run.travel <= model.scales * here.noise**0.5
-    valley = (_is_far(run, start, 1 / tolerances.eps) & (singular | faint)).any()
-    # Or it has narrowed until rounding the variables blurs a visible share of the whole descent.
-    blurred = certificate.grain > tolerances.eps**0.5 * (start.value - here.value)
-    valley |= singular & blurred & (run.travel > 4 * trees.nonzero(abs(start.x))).any()
-    idle = certificate.idle & (not options.idle_variables)
-    # Where f has fallen to 0, as a hinge loss does, there is nothing left to do.
-    something_left = (here.value < 0) | (here.value > tolerances.eps * (start.value - here.value))
-    return (certificate.one_sided & run.coasting) | ((idle | valley) & something_left)
-
-
-def _final_code(run: _Run, start: Sample, tolerances: Tolerances, options: Options) -> jax.Array:
-    """A run that has failed very far from its start has run away: down a slope, or along a tail."""
-    code = jnp.where(run.code == RUNNING, Status.OUT_OF_STEPS, run.code)
-    if options.horizon is not None:
-        return code
-    ran_away = (code == Status.STALLED) | (code == Status.NON_FINITE)
-    ran_away &= _is_far(run, start, 1 / tolerances.vanishing).any() & (run.here.value < start.value)
-    tail = run.coasting | (run.here.value > 0)
-    ran_away |= (code == Status.UNBOUNDED) & _is_far(run, start, 1 / tolerances.eps).any()
-    return jnp.where(ran_away, jnp.where(tail, Status.PLATEAU, Status.UNBOUNDED), code)
+def _moved(problem: _Problem, run: _Run, there: Sample, evaluations: Any, steps: Any = 1) -> _Run:
+    """The run after a step to ``there``."""
+    old, (_, method, options, tolerances) = run.outcome, problem
+    horizon = options.subproblem and options.subproblem.horizon
+    code = termination.divergence(there, run.progress.start, horizon, tolerances)
+    there = choose(there.value == -jnp.inf, run.here, there)
+    outcome = old._replace(
+        best=old.best if method.searches else choose(there.value < old.best.value, there, old.best),
+        code=jnp.where(old.code == RUNNING, code, old.code),
+        steps=old.steps + steps,
+        evaluations=old.evaluations + evaluations,
+        path=old.path.at[old.steps + steps].set(there.x) if len(old.path) else old.path,
+    )
+    progress = run.progress.after_step(run.here, there, tolerances)
+    return run._replace(here=there, progress=progress, outcome=outcome)

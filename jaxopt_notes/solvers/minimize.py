@@ -13,7 +13,7 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.mending import mended
+from jaxopt_notes._objective.mending import may_need_mending
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg.dense import is_dense
 from jaxopt_notes.solvers import loop
@@ -32,6 +32,7 @@ from jaxopt_notes.transforms.value import Link, rule_of
 MAX_STEPS = 5000
 _BFGS, _NEWTON, _PROXIMAL = bfgs(), newton(), proximal_gradient()
 _BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
+_NEWTON_STEPS_PER_ROUND = 50  # beyond that, steps on the KKT system do better
 
 
 def options(
@@ -115,7 +116,7 @@ def minimize(
         method = traced_method(method, objective.params)
     if given:
         traced = given.traced(objective)
-        return whole(objective, _constrained(objective, region, traced, method, chosen))
+        return solved(_constrained, objective, region, method, traced, chosen=chosen)
     method = _default(objective, region) if method is None else method
     return solved(_minimize, objective, region, method, chosen=chosen)
 
@@ -123,10 +124,18 @@ def minimize(
 def solved(
     solver: Callable[..., Result], objective: Objective, *args: Any, chosen: loop.Options
 ) -> Result:
-    """The user's result. If only a derivative was not finite, it is that of a second attempt."""
+    """The user's result, with derivatives mended where they are NaN and the function is not.
+
+    That is slow to compile, so it waits for a failure. Under ``jit``, where none can be seen, the
+    function's operations decide.
+    """
     found = solver(objective, *args, chosen)
-    failed = not trees.is_traced(found) and found.status is Status.NON_FINITE
-    if failed and is_dense(objective.size) and jnp.isfinite(found.value):
+    if trees.is_traced(found):
+        functions = [x.terms for x in (objective, *args) if isinstance(x, Objective)]
+        mend = any(may_need_mending(fn, objective.point) for fn in functions)
+    else:
+        mend = found.status is Status.NON_FINITE and bool(jnp.isfinite(found.value))
+    if mend and is_dense(objective.size):
         found = solver(objective, *args, chosen._replace(mend=True))
     return whole(objective, found)
 
@@ -161,8 +170,7 @@ def _check_combination(region: Region, given: Given, method: Link | None, penalt
 
 @analysis
 def _minimize(objective: Objective, region: Region, method: Link, chosen: loop.Options) -> Result:
-    f = mended(objective.value, region.inset) if chosen.mend else objective.value
-    x, found = run(objective, Surface(f, region=region), method, chosen)
+    x, found = run(objective, Surface(objective.value, region=region), method, chosen)
     if not isinstance(region, Box):
         return found
     multipliers, active = Constraints.of(objective, region, None).report(x, x[:0])
@@ -189,14 +197,16 @@ def run(
 
 @analysis
 def _constrained(
-    objective: Objective, region: Region, given: Objective, method: Any, chosen: loop.Options
+    objective: Objective, region: Region, method: Any, given: Objective, chosen: loop.Options
 ) -> Result:
     constraints, size = Constraints.of(objective, region, given), objective.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
-    if method is None:
-        method = _NEWTON if constraints.suits_newton else LBFGS
-    outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
+    steps = chosen.max_steps
+    if method is None and constraints.is_dense and is_dense(size, constraints.products):
+        method, steps = _NEWTON, _NEWTON_STEPS_PER_ROUND if chosen.polish else steps
+    rule = rule_of(method or LBFGS)
+    outcome, y = detached(lambda: augmented.solve(constraints, rule, chosen, steps))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
         saddle = constraints.saddle_function((found[size:] > 0) | constraints.equal)

@@ -10,9 +10,9 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.derivatives import second_order
+from jaxopt_notes._objective.mending import mended
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.linalg.lanczos import Product
-from jaxopt_notes.linalg.newton import NewtonSystem
 from jaxopt_notes.solvers.regions import Function, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
 
@@ -38,6 +38,11 @@ class Surface(NamedTuple):
             self.region.scaled(root * root),
         )
 
+    def mended(self) -> "Surface":
+        """With differences in place of derivatives that are not finite."""
+        residuals = self.residuals and mended(self.residuals, orders=1)
+        return Surface(mended(self.value, self.region.inset), residuals, self.region)
+
     def in_units(self, units: jax.Array) -> "Surface":
         """The surface as a function of x / units. It is for methods that need no residuals."""
         return Surface(lambda z: self.value(units * z), region=self.region.in_units(units))
@@ -46,14 +51,10 @@ class Surface(NamedTuple):
         """The gradient, products with the Hessian, and their relative error."""
         return second_order(self.value, x, self.region.inset)[1:]
 
-    def newton_system(self, x: jax.Array, interior: Any = False) -> tuple[NewtonSystem, float]:
-        gradient, hessian, eps = self.derivatives(x)
-        return self.region.newton_system(x, gradient, hessian, interior), eps
-
     def curvature(self, here: Sample) -> tuple[Product, float]:
         """Products with the Hessian in the variables that are free to move, and their error."""
-        system, eps = self.newton_system(here.x)
-        return system.product, eps
+        gradient, hessian, eps = self.derivatives(here.x)
+        return self.region.newton_system(here.x, gradient, hessian, False).product, eps
 
 
 class OverTrees(NamedTuple):

@@ -16,12 +16,12 @@ from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.implicit import as_root, detached
-from jaxopt_notes.solvers.loop import RUNNING
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.minimize import MAX_STEPS, check_proximal, options, traced_method
 from jaxopt_notes.solvers.regions import Function, Proximal, Region
 from jaxopt_notes.solvers.result import Multipliers, Result, whole
 from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.termination import RUNNING
 from jaxopt_notes.transforms.value import Link, rule_of
 
 _STEPS_BETWEEN_BALANCING = 10
@@ -175,7 +175,7 @@ def _iterate(
         )
 
     z, slope = region.project(linear(x0)), trees.norm(jax.grad(objective.value)(x0))
-    rho = trees.nonzero(slope) / jnp.maximum(trees.norm(z), 1)
+    rho = trees.nonzero(slope) / trees.nonzero(trees.norm(z))
     unknown, largest = jnp.full(2, jnp.inf, x0.dtype), jnp.stack([trees.norm(z), slope])
     counts = jnp.int32(RUNNING), jnp.int32(0), jnp.int32(0)
     end = jax.lax.while_loop(

@@ -1,12 +1,15 @@
 """The augmented Lagrangian method (Nocedal and Wright, Framework 17.3).
 
 Each round minimizes f + y·c + ρ·c²/2, moves the multipliers y to y + ρ·c, and raises the penalty ρ
-of each constraint whose violation has not fallen enough. A minimum that meets the constraints is a
-constrained minimum. Where the KKT matrix can be formed, its certificate is needed too, since a
-high penalty can drown the curvature along the constraints.
+of each constraint whose violation has not fallen enough. When that stops helping, a round of
+restoration minimizes the violation alone, which shows whether the constraints conflict.
+
+A minimum that meets the constraints is a constrained minimum. Where the KKT matrix can be formed,
+its certificate is needed too, since a high penalty can drown the curvature along the constraints.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +18,36 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.trees import choose
 from jaxopt_notes.curvature.certify import History
+from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.constrained import sqp
 from jaxopt_notes.solvers.constrained.constraints import Constraints
 from jaxopt_notes.solvers.constrained.tangent import Scales
-from jaxopt_notes.solvers.loop import RUNNING, Outcome
+from jaxopt_notes.solvers.loop import Outcome
 from jaxopt_notes.solvers.regions import Function
 from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.termination import RUNNING, first_of
 from jaxopt_notes.transforms.rules import Rule
 
 _FIRST_PENALTY = 10.0  # in the scales: a whole violation then costs more than f can gain
 _FIRST_TOLERANCE = 1e-2  # early multipliers are rough, so their minima may be
 _FIRST_HORIZON = 100.0
 _FAST, _SLOW = 0.1, 0.9  # shares of the violation that a round leaves
-_ROUNDS_BEFORE_RESTORING = 3
-_STEPS = 50  # of the default method in a round, if Newton steps on the KKT system follow
+_STALLS_BEFORE_RESTORING = 3
 _MOST_RESETS = 2
 _MOST_ROUNDS = 200
+
+
+class _Problem(NamedTuple):
+    """What stays the same throughout a run."""
+
+    constraints: Constraints
+    rule: Rule
+    options: loop.Options
+    steps_per_round: Any
+    start: Sample
+    tolerances: Tolerances
 
 
 class _State(NamedTuple):
@@ -48,30 +63,27 @@ class _State(NamedTuple):
     resets: jax.Array  # of the penalty
 
     @property
-    def penalties(self) -> jax.Array:
-        """In the user's units."""
+    def rho(self) -> jax.Array:
+        """The penalties in the user's units."""
         spans = self.scales.constraints
         return self.penalty * (self.scales.objective / spans) / spans
 
     @property
     def restoring(self) -> jax.Array:
-        """Whether to minimize the violation alone, which shows if the constraints conflict."""
-        return self.stalls % (_ROUNDS_BEFORE_RESTORING + 1) == _ROUNDS_BEFORE_RESTORING
+        return self.stalls % (_STALLS_BEFORE_RESTORING + 1) == _STALLS_BEFORE_RESTORING
 
 
-class _Round(NamedTuple):
+class _Minimum(NamedTuple):
     """What one minimization found."""
 
     code: jax.Array
+    diverged: jax.Array
     x: jax.Array
     y: jax.Array
+    travel: jax.Array
     violation: jax.Array
     allowed: jax.Array  # the violation that errors in x would explain
-    progress: jax.Array  # the share of the violation that is left
-
-    @property
-    def diverged(self) -> jax.Array:
-        return (self.code == Status.UNBOUNDED) | (self.code == Status.NON_FINITE)
+    share_left: jax.Array  # of the last violation
 
     @property
     def feasible(self) -> jax.Array:
@@ -79,59 +91,15 @@ class _Round(NamedTuple):
 
 
 def solve(
-    constraints: Constraints, method: Rule, options: loop.Options
+    constraints: Constraints, rule: Rule, options: loop.Options, steps_per_round: Any
 ) -> tuple[Outcome, jax.Array]:
     """The outcome, and the multipliers."""
-    objective, region = constraints.objective, constraints.region
-    surface = Surface(objective.value, region=region)
-    start = surface.sample(objective.point)
+    if options.mend:
+        constraints, options = constraints.mended(), options._replace(mend=False)
+    surface = Surface(constraints.f, region=constraints.region)
+    start = surface.sample(constraints.objective.point)
     tolerances = Tolerances.for_solving(start.x, options.tolerance)
-    options = options._replace(idle_variables=True, dense=constraints.suits_newton)
-
-    hurried = constraints.suits_newton and options.polish and options.equilibrate
-
-    def round_(carry: tuple[_State, Outcome, jax.Array]) -> tuple[_State, Outcome, jax.Array]:
-        state, total, rounds = carry
-        tolerance = jnp.where(state.restoring, tolerances.step, state.tolerance)
-        budget = options.max_steps - total.steps
-        inner = loop.solve(
-            Surface(_augmented_lagrangian(constraints, state), region=region),
-            state.x,
-            method,
-            objective.coordinates,
-            options._replace(
-                max_steps=jnp.where(
-                    hurried & ~state.restoring, jnp.minimum(budget, _STEPS), budget
-                ),
-                tolerance=tolerance,
-                horizon=state.horizon * state.scales.variables,
-            ),
-        )
-        found = _assessed(constraints, state, inner, start.x, tolerances)
-        code = _verdict(state, found, rounds, tolerances)
-        new = _updated(constraints, state, found, start.x, tolerances)
-        if constraints.is_dense:
-            history = History(start, new.travel, stuck=code == Status.SUCCESS)
-            wanted = ~state.restoring & (inner.code <= Status.STALLED)
-            most = jnp.minimum(sqp.STEPS * options.polish, budget - inner.steps)
-            most = jnp.where(wanted, most, -1)
-            best, evaluations = sqp.polish(
-                constraints, new.x, new.y, new.penalties, new.scales, history, tolerances, most
-            )
-            allowed = constraints.allowance(best.x, new.travel, tolerances)
-            feasible = (constraints.violation(best.x, best.y) <= allowed).all()
-            certified = feasible & (best.minimum | (best.stationary & (code == Status.SUCCESS)))
-            code = jnp.where(code == Status.SUCCESS, _unless_stuck(state), code)
-            code = jnp.where(certified, Status.SUCCESS, code).astype(jnp.int32)
-            kept = certified | ((code == RUNNING) & options.polish)
-            new = choose(kept, _polished(new, best, tolerances), new)
-            inner = inner._replace(
-                steps=inner.steps + kept * best.steps,
-                polish_steps=inner.polish_steps + kept * best.steps,
-                evaluations=inner.evaluations + evaluations,
-            )
-        return new, _joined(total, inner, new.x, code, options.max_steps), rounds + 1
-
+    problem = _Problem(constraints, rule, options, steps_per_round, start, tolerances)
     y, zero = jnp.zeros(constraints.equal.size, start.x.dtype), jnp.int32(0)
     state = _State(
         x=start.x,
@@ -145,118 +113,165 @@ def solve(
         stalls=zero,
         resets=zero,
     )
-    path = jnp.broadcast_to(start.x, (options.path_length, start.x.size))
-    total = Outcome(start, zero + RUNNING, zero, zero, zero + 1, path)
+    first = state, Outcome.at(start, options), zero
     state, total, _ = jax.lax.while_loop(
-        lambda c: (c[1].code == RUNNING) & (c[1].steps < options.max_steps),
-        round_,
-        (state, total, zero),
+        lambda carry: carry[1].goes_on(options), partial(_round, problem), first
     )
     code = jnp.where(total.code == RUNNING, Status.OUT_OF_STEPS, total.code)
     return total._replace(best=surface.sample(state.x), code=code), state.y
 
 
+def _round(problem: _Problem, carry: tuple[_State, Outcome, jax.Array]) -> tuple[Any, ...]:
+    state, total, rounds = carry
+    budget = problem.options.max_steps - total.steps
+    inner = _minimize(problem, state, budget)
+    found = _assessed(problem, state, inner)
+    outcome = inner._replace(code=_status(state, found, rounds, problem.tolerances))
+    new = choose(found.diverged, _retried(state, found), _updated(problem, state, found))
+    if problem.constraints.is_dense:
+        wanted = ~state.restoring & (found.code <= Status.STALLED)
+        steps = jnp.minimum(sqp.STEPS * problem.options.polish, budget - inner.steps)
+        new, outcome = _certified(problem, new, outcome, jnp.where(wanted, steps, -1), state.resets)
+    return new, _joined(total, outcome, new.x, problem.options.max_steps), rounds + 1
+
+
 def _augmented_lagrangian(constraints: Constraints, state: _State) -> Function:
     """A slack inequality counts as no lower than −y/ρ (17.64 in the book)."""
     y = jnp.where(state.restoring, 0, state.y)
-    penalties = state.penalties / jnp.where(state.restoring, state.penalty, 1)
+    rho = state.rho / jnp.where(state.restoring, state.penalty, 1)
 
     def value(x: jax.Array) -> jax.Array:
         c = constraints.values(x)
-        c = jnp.where(~constraints.equal & (y + penalties * c <= 0), -y / penalties, c)
-        return ~state.restoring * constraints.objective.value(x) + c @ (y + penalties * c / 2)
+        c = jnp.where(~constraints.equal & (y + rho * c <= 0), -y / rho, c)
+        return ~state.restoring * constraints.f(x) + c @ (y + rho * c / 2)
 
     return value
 
 
-def _assessed(
-    constraints: Constraints, state: _State, inner: Outcome, x0: jax.Array, tolerances: Tolerances
-) -> _Round:
-    x = inner.best.x
-    y = constraints.admissible(state.y + state.penalties * constraints.values(x))
+def _minimize(problem: _Problem, state: _State, budget: jax.Array) -> Outcome:
+    constraints, horizon = problem.constraints, state.horizon * state.scales.variables
+    options = problem.options._replace(
+        max_steps=jnp.where(state.restoring, budget, jnp.minimum(budget, problem.steps_per_round)),
+        tolerance=jnp.where(state.restoring, problem.tolerances.step, state.tolerance),
+        subproblem=loop.Subproblem(state.travel, horizon, constraints.products),
+    )
+    surface = Surface(_augmented_lagrangian(constraints, state), region=constraints.region)
+    return loop.solve(surface, state.x, problem.rule, constraints.objective.coordinates, options)
+
+
+def _assessed(problem: _Problem, state: _State, inner: Outcome) -> _Minimum:
+    constraints, x = problem.constraints, inner.best.x
+    y = constraints.admissible(state.y + state.rho * constraints.values(x))
     violation = constraints.violation(x, jnp.where(state.restoring, 0, y))
     now, before = (trees.norm(v / state.scales.constraints) for v in (violation, state.violation))
     # Far out, rounding would excuse any violation.
     diverged = (inner.code == Status.UNBOUNDED) | (inner.code == Status.NON_FINITE)
     near = jnp.where(diverged, state.x, x)
-    allowed = constraints.allowance(near, jnp.maximum(state.travel, abs(near - x0)), tolerances)
-    return _Round(inner.code, x, y, violation, allowed, now / before)
+    travel = jnp.maximum(state.travel, abs(near - problem.start.x))
+    allowed = constraints.allowance(near, travel, problem.tolerances)
+    return _Minimum(inner.code, diverged, x, y, travel, violation, allowed, now / before)
 
 
-def _verdict(state: _State, found: _Round, rounds: jax.Array, tolerances: Tolerances) -> jax.Array:
+def _status(state: _State, found: _Minimum, rounds: jax.Array, tolerances: Tolerances) -> jax.Array:
     halted = ~found.diverged & (found.code != Status.OUT_OF_STEPS)
-    finished = found.feasible & halted & (state.tolerance <= tolerances.step)
-    unstoppable = state.horizon > tolerances.eps**-2
-    conflict = state.restoring & halted & ~found.feasible & ~(found.progress < _SLOW)
-    nearly = (found.violation <= found.allowed / tolerances.eps**0.25).all()
-    cases = [
-        ((found.code == Status.NON_FINITE) & (rounds == 0), found.code),
-        (conflict, jnp.where(nearly, Status.STALLED, Status.INFEASIBLE)),
+    finished = halted & found.feasible & (state.tolerance <= tolerances.step)
+    no_closer = halted & ~found.feasible & ~(found.share_left < _SLOW)
+    conflict = ~(found.violation <= tolerances.conflict * found.allowed).all()
+    return first_of(
+        ((rounds == 0) & (found.code == Status.NON_FINITE), Status.NON_FINITE),
+        (state.restoring & no_closer, jnp.where(conflict, Status.INFEASIBLE, Status.STALLED)),
         (rounds >= _MOST_ROUNDS, Status.STALLED),
         (state.restoring, RUNNING),
-        (finished & (found.code == Status.STALLED), _unless_stuck(state)),
-        (finished | (found.diverged & unstoppable), found.code),
-    ]
-    return jnp.select(*zip(*cases, strict=True), RUNNING).astype(jnp.int32)
+        (finished & (found.code == Status.STALLED), _uncertified(state.resets)),
+        (finished, found.code),
+        (found.diverged & (state.horizon > tolerances.eps**-2), found.code),
+    )
 
 
-def _unless_stuck(state: _State) -> jax.Array:
-    """A feasible point that is not certified gets more rounds, with the penalty reset."""
-    return jnp.where(state.resets < _MOST_RESETS, RUNNING, Status.STALLED)
+def _uncertified(resets: jax.Array) -> jax.Array:
+    """A feasible point without a certificate gets more rounds, with the penalty reset."""
+    return jnp.where(resets < _MOST_RESETS, RUNNING, Status.STALLED)
 
 
-def _updated(
-    constraints: Constraints, state: _State, found: _Round, x0: jax.Array, tolerances: Tolerances
-) -> _State:
-    """The next multipliers, penalties and tolerance. After a divergence, it tries again."""
-    travel = jnp.maximum(state.travel, abs(found.x - x0))
-    fast = found.feasible | (found.progress <= _FAST) | state.restoring
-    lagging = found.violation > jnp.maximum(_FAST * state.violation, found.allowed)
-    growth = jnp.where(fast | ~lagging, 1, jnp.where(found.progress < _SLOW, 10, 100))
+def _updated(problem: _Problem, state: _State, found: _Minimum) -> _State:
+    """The next multipliers, penalties and tolerance. Restoration changes none but the point."""
+    tolerances = problem.tolerances
+    fast = found.feasible | (found.share_left <= _FAST) | state.restoring
+    lagging = ~fast & (found.violation > jnp.maximum(_FAST * state.violation, found.allowed))
+    growth = jnp.where(lagging, jnp.where(found.share_left < _SLOW, 10, 100), 1)
     # A penalty can be too high for the precision, so it starts anew at a feasible point.
     reset = found.feasible & ~state.restoring & (state.tolerance <= tolerances.step)
-    scales = state.scales.moved(constraints, found.x, travel)
+
     # The slope of f may vanish on the way, which must not take the penalties with it.
-    least = state.scales.objective * jnp.where(reset, tolerances.eps**0.5, jnp.where(fast, 0.1, 1))
-    error = trees.norm(found.violation / scales.constraints) * ~found.feasible
-    closer = found.feasible | ((found.progress < _SLOW) & ~state.restoring)
-    new = _State(
+    scales = state.scales.moved(problem.constraints, found.x, found.travel)
+    least = state.scales.objective * jnp.select([reset, fast], [tolerances.half_digits, _FAST], 1)
+    error = jnp.where(found.feasible, 0, trees.norm(found.violation / scales.constraints))
+    closer = found.feasible | ((found.share_left < _SLOW) & ~state.restoring)
+    return _State(
         x=found.x,
         y=jnp.where(state.restoring, state.y, found.y),
-        travel=travel,
+        travel=found.travel,
         scales=scales._replace(objective=jnp.maximum(scales.objective, least)),
         penalty=jnp.where(reset, _FIRST_PENALTY, state.penalty * growth),
         violation=jnp.where(state.restoring, state.violation, found.violation),
-        tolerance=jnp.clip(error / 10, tolerances.step, state.tolerance),
+        tolerance=_tightened(state, error, tolerances),
         horizon=state.horizon,
         stalls=jnp.where(closer, 0, state.stalls + 1),
         resets=state.resets + reset,
     )
+
+
+def _tightened(state: _State, error: jax.Array, tolerances: Tolerances) -> jax.Array:
+    """The next minimum has to be only as exact as the multipliers will be after it."""
+    return jnp.clip(_FAST * error, tolerances.step, state.tolerance)
+
+
+def _retried(state: _State, found: _Minimum) -> _State:
+    """After a divergence: more room if it kept to the constraints, and else a higher penalty."""
     along_constraints = found.feasible & (found.x != state.x).any()
-    retry = state._replace(
+    return state._replace(
         penalty=state.penalty * jnp.where(along_constraints, 1, 10),
         horizon=state.horizon * jnp.where(along_constraints, _FIRST_HORIZON, 10),
         stalls=state.stalls + ~found.feasible,
     )
-    return choose(found.diverged, retry, new)
 
 
-def _polished(state: _State, best: sqp.Candidate, tolerances: Tolerances) -> _State:
-    tolerance = jnp.clip(best.error / 10, tolerances.step, state.tolerance)
-    return state._replace(x=best.x, y=best.y, tolerance=tolerance)
+def _certified(
+    problem: _Problem, state: _State, outcome: Outcome, most_steps: jax.Array, resets: jax.Array
+) -> tuple[_State, Outcome]:
+    """Polish by Newton steps on the KKT conditions, whose certificate has the last word."""
+    constraints, tolerances = problem.constraints, problem.tolerances
+    claimed = outcome.code == Status.SUCCESS
+    history = History(problem.start, state.travel, stalled=claimed)
+    setting = sqp.Setting(constraints, state.rho, state.scales, history, tolerances)
+    best, evaluations = sqp.polish(setting, state.x, state.y, most_steps)
 
-
-def _joined(
-    total: Outcome, inner: Outcome, x: jax.Array, code: jax.Array, max_steps: jax.Array
-) -> Outcome:
-    """The counts and the path of all rounds, after one more that ended at ``x``."""
-    steps = jnp.minimum(total.steps + jnp.maximum(inner.steps, 1), max_steps)
-    index = jnp.arange(len(total.path))[:, None]
-    path = jnp.where(index > total.steps, jnp.roll(inner.path, total.steps, 0), total.path)
-    return total._replace(
+    allowed = constraints.allowance(best.x, state.travel, tolerances)
+    feasible = (constraints.violation(best.x, best.y) <= allowed).all()
+    solved = feasible & (best.minimum | (best.stationary & claimed))
+    code = first_of((solved, Status.SUCCESS), (claimed, _uncertified(resets)), (True, outcome.code))
+    # These steps have no line search, so they count only where they were converging.
+    converging = (code == RUNNING) & (best.error <= _FIRST_TOLERANCE)
+    kept = solved | (converging & problem.options.polish)
+    tolerance = _tightened(state, best.error, tolerances)
+    state = choose(kept, state._replace(x=best.x, y=best.y, tolerance=tolerance), state)
+    return state, outcome._replace(
         code=code,
+        steps=outcome.steps + kept * best.steps,
+        polish_steps=outcome.polish_steps + kept * best.steps,
+        evaluations=outcome.evaluations + evaluations,
+    )
+
+
+def _joined(total: Outcome, last: Outcome, x: jax.Array, max_steps: jax.Array) -> Outcome:
+    """The counts and the path of all rounds, after one more that ended at ``x``."""
+    steps = jnp.minimum(total.steps + jnp.maximum(last.steps, 1), max_steps)
+    index = jnp.arange(len(total.path))[:, None]
+    path = jnp.where(index > total.steps, jnp.roll(last.path, total.steps, 0), total.path)
+    return total._replace(
+        code=last.code,
         steps=steps,
-        polish_steps=total.polish_steps + inner.polish_steps,
-        evaluations=total.evaluations + inner.evaluations,
+        polish_steps=total.polish_steps + last.polish_steps,
+        evaluations=total.evaluations + last.evaluations,
         path=jnp.where(index >= steps, x, path),
     )

@@ -14,9 +14,10 @@ from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.batches import Batches
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg.dense import QUICK, THOROUGH, column_lengths, is_dense
+from jaxopt_notes.linalg.dense import QUICK, THOROUGH, is_dense
 from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
@@ -66,6 +67,7 @@ class Constraints(NamedTuple):
 
     objective: Objective
     region: Region  # a box if there are bounds
+    f: Function
     values: Function
     equal: np.ndarray  # which entries are equalities
     coordinates: Coordinates  # of the constraints' values, and so of their multipliers
@@ -81,11 +83,12 @@ class Constraints(NamedTuple):
             raise TypeError("constraints must be real; return the real and imaginary parts apart")
         coordinates = Coordinates(each(lambda leaf: np.zeros(leaf.shape, x0.dtype), shapes))
         sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
+        equal = np.repeat([True, False], sizes)
 
         def values(x: jax.Array) -> jax.Array:
             return coordinates.flat(output(x)).astype(x.dtype)
 
-        return cls(objective, region, values, np.repeat([True, False], sizes), coordinates)
+        return cls(objective, region, objective.value, values, equal, coordinates)
 
     @property
     def box(self) -> Box:
@@ -96,19 +99,22 @@ class Constraints(NamedTuple):
         given = multipliers.equalities, multipliers.inequalities
         return self.coordinates.flat(_shaped(given, self.coordinates.model))
 
+    def mended(self) -> "Constraints":
+        inset = self.region.inset
+        return self._replace(f=mended(self.f, inset), values=mended(self.values, inset))
+
+    @property
+    def products(self) -> int:
+        """About how many an iterative step takes: each constraint adds a stiff direction."""
+        return min(QUICK // 2 + 4 * self.equal.size, THOROUGH)
+
     @property
     def is_dense(self) -> bool:
-        """Whether to form matrices. Each constraint adds to the products that iteration takes."""
-        count = self.equal.size
-        return is_dense(self.objective.size + count, 2 * min(QUICK + 4 * count, THOROUGH))
-
-    @property
-    def suits_newton(self) -> bool:
-        """Whether every step should form one. A few penalties hardly slow a cheaper method."""
-        return self.is_dense and is_dense(self.objective.size, QUICK // 2 + 4 * self.equal.size)
+        """Whether to form the KKT matrix. That is done once for several steps."""
+        return is_dense(self.objective.size + self.equal.size, 2 * self.products + QUICK)
 
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.objective.value(x) + y @ self.values(x)
+        return self.f(x) + y @ self.values(x)
 
     def admissible(self, y: jax.Array) -> jax.Array:
         return jnp.where(self.equal | (y > 0), y, 0)
@@ -129,10 +135,7 @@ class Constraints(NamedTuple):
         """
         way = jnp.minimum(travel, abs(x).max() + tolerances.eps * travel)
         moves = tolerances.feasibility * abs(x) + tolerances.rounding * way
-        push = linearized(self.values, x)[1]
-        if is_dense(x.size):
-            return column_lengths(jax.vmap(push)(jnp.diag(moves)))
-        return row_lengths(push, moves)
+        return row_lengths(linearized(self.values, x)[1], moves, dense=is_dense(x.size))
 
     def widened(self, box: Box) -> Box:
         """The bounds of a point (x, y)."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -146,18 +147,19 @@ def _dual_ascent(
     chosen: loop.Options,
 ) -> Result:
     constraints, x0 = Constraints.of(objective, region, given), objective.point
+    relaxed = jax.jit(partial(_relaxed, constraints))  # so that its many uses share one trace
 
     def negative(y: jax.Array) -> jax.Array:
-        found = _relaxed(constraints, y)
+        found = relaxed(y)
         return jnp.where(found.success, -found.value, jnp.inf)
 
     start = _no_multipliers(objective, given)
     signs = Box(jnp.where(constraints.equal, -np.inf, start), start + np.inf)
     _, dual = run(objective.with_model(start, {}), Surface(negative, region=signs), method, chosen)
-    primal = _relaxed(constraints, dual.params)
+    primal = relaxed(dual.params)
     x, y = primal.params, dual.params
     tolerances = Tolerances.for_judging(x, chosen.tolerance)
-    allowed = constraints.allowance(x, abs(x - x0), tolerances) * tolerances.step**-0.5
+    allowed = tolerances.conflict * constraints.allowance(x, abs(x - x0), tolerances)
     unmet = dual.success & (constraints.violation(x, y) > allowed).any()
     # A Lagrangian without a minimum says nothing about the problem itself.
     code = jnp.where(unmet | (primal.code == Status.UNBOUNDED), Status.STALLED, dual.code)

@@ -14,20 +14,17 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import Kind
-from jaxopt_notes.curvature.certify import certify
 from jaxopt_notes.curvature.probing import Sample
-from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg import newton
+from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, Tolerances
 from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths
-from jaxopt_notes.linalg.eigen import ROUNDING, eigh
+from jaxopt_notes.linalg.eigen import eigh
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
-from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, tangent_system
+from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, certify_kkt
 from jaxopt_notes.solvers.methods import recipes
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.regions import Box, Region
 from jaxopt_notes.solvers.result import Multipliers
-from jaxopt_notes.solvers.surface import Surface
 
 _VERDICTS = {
     Kind.MINIMUM: "A constrained local minimum.",
@@ -122,6 +119,15 @@ class _Rows(NamedTuple):
     values: jax.Array
     jacobian: jax.Array
     equal: jax.Array
+    side: jax.Array  # for each variable: −1 if that is the lower bound, and else 1
+
+    @classmethod
+    def at(cls, constraints: Constraints, x: jax.Array) -> "_Rows":
+        lower, upper = constraints.box.bounds
+        side = jnp.where(lower - x >= x - upper, -1, 1).astype(x.dtype)
+        values = jnp.append(constraints.values(x), jnp.maximum(lower - x, x - upper))
+        jacobian = jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)])
+        return cls(values, jacobian, jnp.append(constraints.equal, lower == upper), side)
 
 
 @analysis
@@ -133,72 +139,70 @@ def _check(
     tolerance: Any,
 ) -> KKTReport:
     constraints, x = Constraints.of(objective, region, given), objective.point
-    box = constraints.box
     count, tolerances = constraints.equal.size, Tolerances.for_judging(x, tolerance)
     checks.matrix_fits(count + x.size, x.size, x.dtype, "the status of minimize() needs none")
-    side = jnp.where(box.lower - x >= x - box.upper, -1, 1).astype(x.dtype)
-    rows = _Rows(
-        jnp.append(constraints.values(x), jnp.maximum(box.lower - x, x - box.upper)),
-        jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)]),
-        jnp.append(constraints.equal, box.lower == box.upper),
-    )
-    value, gradient = jax.value_and_grad(objective.value)(x)
-    scales = Scales.at(constraints, x)
-    # A variable at 0 has no size, but f cannot feel a rounding error of the way that changes f.
-    felt = abs(value) / jnp.maximum(abs(gradient), scales.objective / scales.variables)
-    moves = tolerances.step * abs(x) + tolerances.rounding * jnp.minimum(felt, scales.variables)
+    here = Sample(x, *jax.value_and_grad(objective.value)(x))
+    rows, scales = _Rows.at(constraints, x), Scales.at(constraints, x)
+    moves = _negligible_moves(here, scales, tolerances)
     slack = abs(rows.jacobian) @ moves
     active = rows.equal | (rows.values >= -slack)
-
     if multipliers is None:
         balanced = rows._replace(jacobian=rows.jacobian * scales.variables)
-        y = _estimated(gradient * scales.variables, balanced, active, tolerances.step)
+        y = _estimated(here.gradient * scales.variables, balanced, active, tolerances.step)
     else:
         y = constraints.flat(multipliers)
-        pushes = -side * (gradient + y @ rows.jacobian[:count])
+        pushes = -rows.side * (here.gradient + y @ rows.jacobian[:count])
         y = jnp.append(y, jnp.where(active[count:], pushes, 0))
 
-    local = Linearization.at(constraints, x, y[:count], scales)
-    on_them = local._replace(values=0 * local.values)
-    system, normals = tangent_system(on_them, active[:count], ~active[count:], tolerances)
-    model = newton.solve(system, local.eps, "step", dense=True)
-    surface = Surface(lambda x: constraints.lagrangian(x, y[:count]), region=constraints.region)
-    here = Sample(x, constraints.lagrangian(x, y[:count]), local.gradient)
-    certificate = certify(surface.sample, here, system, model, tolerances)
-
-    allowed = local.uncertainty(moves + abs(certificate.step), tolerances)
-    balanced_by_y = jnp.array(True)
-    if multipliers is not None:
-        missing = normals.solve(local.units * local.gradient * ~active[count:])
-        balanced_by_y = (abs(missing @ local.jacobian) <= allowed).all()
-    binding = (abs(y[:, None] * rows.jacobian) > allowed).any(1)
-    signed = jnp.where(rows.equal, 0, y)
-    residual = abs(gradient + y @ rows.jacobian)
-    excess = jnp.where(rows.equal, abs(rows.values), jnp.maximum(rows.values, 0))
-    errors = residual, excess, jnp.maximum(-signed, 0), abs(jnp.where(signed, y * rows.values, 0))
-    level = certificate.stationary & balanced_by_y
-    passes = level, excess <= slack, ~binding | (signed >= 0), ~binding | active
-    holds = {name: passed.all() for name, passed in zip(_CONDITIONS, passes, strict=True)}
-
-    nearby = box.project(x + 4 * certificate.step), y[:count] * (1 + 4 * tolerances.step)
-    shaken = Linearization.at(constraints, *nearby, scales).hessian
-    kind, curvature = _kind(local, shaken, rows, active, binding | rows.equal, signed * binding)
-    stationary = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
-    stationary &= ~(certificate.falls & (kind == Kind.MINIMUM))
-    kind = jnp.where(stationary, kind, Kind.NOT_STATIONARY)
-    kind = jnp.where(trees.all_finite((value, residual, local.hessian)), kind, Kind.UNDETERMINED)
-
-    parts = constraints.coordinates.tree(y[:count])
-    if isinstance(region, Box):
-        push = y[count:] * side
-        outward = jnp.where(rows.equal[count:], push, side) > 0
-        parts += tuple(
-            map(objective.coordinates.tree, (jnp.where(outward, 0, -push), push * outward))
-        )
-    worst = {name: error.max() for name, error in zip(_CONDITIONS, errors, strict=True)}
-    return KKTReport(
-        kind, holds=holds, curvature=curvature, multipliers=Multipliers(*parts), **worst
+    # Feasibility is a condition of its own, so the Newton step is taken along the constraints.
+    local = Linearization.at(constraints, x, y[:count], scales)._replace(values=0 * y[:count])
+    certificate, change = certify_kkt(
+        constraints, local, active[:count], ~active[count:], tolerances
     )
+    allowed = local.uncertainty(moves + abs(certificate.step), tolerances)
+    right_multipliers = (multipliers is None) | (abs(change @ local.jacobian) <= allowed).all()
+    binding = (abs(y[:, None] * rows.jacobian) > allowed).any(1)
+    mu, residual = jnp.where(rows.equal, 0, y), abs(here.gradient + y @ rows.jacobian)
+    excess = jnp.where(rows.equal, abs(rows.values), jnp.maximum(rows.values, 0))
+    conditions = {
+        "stationarity": (residual, certificate.stationary & right_multipliers),
+        "primal_infeasibility": (excess, excess <= slack),
+        "dual_infeasibility": (jnp.maximum(-mu, 0), ~binding | (mu >= 0)),
+        "complementarity": (abs(jnp.where(mu, y * rows.values, 0)), ~binding | active),
+    }
+    holds = {name: passes.all() for name, (_, passes) in conditions.items()}
+
+    beyond = constraints.box.project(x + REMAINING_STEPS * certificate.step)
+    nearby = Linearization.at(constraints, beyond, local.y * (1 + 4 * tolerances.step), scales)
+    kind, curvature = _kind(local, nearby.hessian, rows, active, binding | rows.equal, mu * binding)
+    critical = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
+    kinked = certificate.falls & (kind == Kind.MINIMUM)
+    finite = trees.all_finite((here.value, residual, local.hessian))
+    return KKTReport(
+        jnp.select([~finite, ~critical | kinked], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], kind),
+        holds=holds,
+        curvature=curvature,
+        multipliers=_as_trees(constraints, rows, y),
+        **{name: errors.max() for name, (errors, _) in conditions.items()},
+    )
+
+
+def _negligible_moves(here: Sample, scales: Scales, tolerances: Tolerances) -> jax.Array:
+    """A variable at 0 has no size, but a rounding error of the way that changes f is nothing."""
+    slopes = jnp.maximum(abs(here.gradient), scales.objective / scales.variables)
+    way = jnp.minimum(abs(here.value) / slopes, scales.variables)
+    return tolerances.step * abs(here.x) + tolerances.rounding * way
+
+
+def _as_trees(constraints: Constraints, rows: _Rows, y: jax.Array) -> Multipliers:
+    count = constraints.equal.size
+    parts = constraints.coordinates.tree(y[:count])
+    if isinstance(constraints.region, Box):
+        push = y[count:] * rows.side
+        upward = jnp.where(rows.equal[count:], push, rows.side) > 0
+        sides = jnp.where(upward, 0, -push), push * upward
+        parts += tuple(map(constraints.objective.coordinates.tree, sides))
+    return Multipliers(*parts)
 
 
 def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: Any) -> jax.Array:
@@ -220,29 +224,29 @@ def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: A
 
 def _kind(
     local: Linearization,
-    shaken: jax.Array,
+    nearby: jax.Array,
     rows: _Rows,
     active: jax.Array,
     binding: jax.Array,
     pushes: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The kind of a stationary point, and its least curvature. ``shaken`` is a Hessian nearby."""
-    eps = jnp.finfo(shaken.dtype).eps
+    """The kind of a stationary point, and its least curvature. ``nearby`` is another Hessian."""
+    tolerances = Tolerances.for_judging(local.x)
 
     def along(kept: jax.Array, units: jax.Array) -> tuple[jax.Array, ...]:
         """The extreme curvatures that keep those constraints, how the way down moves all the
         constraints, and the error of the curvatures."""
-        hessian, nearby = (matrix * units * units[:, None] for matrix in (local.hessian, shaken))
+        hessian, other = (matrix * units * units[:, None] for matrix in (local.hessian, nearby))
         normals = rows.jacobian * units
         normals /= trees.nonzero(column_lengths(normals.T))[:, None]
         columns = ScaledSVD.of(normals * kept[:, None], jnp.ones_like(hessian[0]))
-        tangent = columns.values <= eps**0.5
+        tangent = columns.values <= tolerances.half_digits
         basis = columns.right * tangent[:, None]
         reduced = basis @ hessian @ basis.T
         # The mean lies between the extremes, so it can stand in for the other directions.
         values, vectors = eigh(reduced + jnp.diag(~tangent * jnp.trace(reduced) / tangent.sum()))
-        error = trees.norm(basis @ (nearby - hessian) @ basis.T)
-        error += ROUNDING * eps * abs(hessian).max()
+        error = trees.norm(basis @ (other - hessian) @ basis.T)
+        error += tolerances.rounding * abs(hessian).max()
         lowest = jnp.where(tangent.any(), values[0], jnp.inf)
         highest = jnp.where(tangent.any(), values[-1], -jnp.inf)
         return lowest, highest, normals @ (vectors[0] @ basis), error
@@ -251,7 +255,7 @@ def _kind(
     units = jnp.stack([local.units, local.units, jnp.ones_like(local.units)])
     lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active, binding]), units)
     leaving = ways[0] * active
-    is_open = (leaving <= eps**0.5).all() | (leaving >= -(eps**0.5)).all()
+    is_open = jnp.minimum(leaving.max(), -leaving.min()) <= tolerances.half_digits
     down = lowest < -errors
     verdicts = {
         Kind.MINIMUM: (pushes >= 0).all() & (lowest[0] > errors[0]),

@@ -1,77 +1,53 @@
-"""Certifying a constrained point, and polishing it by Newton steps on its KKT conditions."""
+"""Polishing by Newton steps on the KKT conditions (Nocedal and Wright, 18.1)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core.trees import choose
-from jaxopt_notes.curvature.certify import History, certify
+from jaxopt_notes.curvature.certify import History
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg import newton
 from jaxopt_notes.solvers.constrained.constraints import Constraints
-from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, tangent_system
-from jaxopt_notes.solvers.surface import Surface
+from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, certify_kkt
 
 STEPS = 10
+_STEPS_TO_FIND_THE_ACTIVE_SET = 3
+
+
+class Setting(NamedTuple):
+    constraints: Constraints
+    rho: jax.Array  # the penalties, which weigh a multiplier against its constraint's slack
+    scales: Scales
+    history: History
+    tolerances: Tolerances
 
 
 class Candidate(NamedTuple):
     x: jax.Array
     y: jax.Array
-    error: jax.Array  # the Newton step and the violation, in their scales
+    error: jax.Array  # the Newton step, and the primal and dual infeasibility, in their scales
     stationary: jax.Array
     minimum: jax.Array  # also with multipliers of the right signs, and no way down
-    steps: jax.Array
+    steps: Any = 0
 
 
 def polish(
-    constraints: Constraints,
-    x: jax.Array,
-    y: jax.Array,
-    penalties: jax.Array,
-    scales: Scales,
-    history: History,
-    tolerances: Tolerances,
-    most_steps: jax.Array,
+    setting: Setting, x: jax.Array, y: jax.Array, most_steps: jax.Array
 ) -> tuple[Candidate, jax.Array]:
-    """Step for as long as that halves the error. Returns the best point, and the evaluations."""
-    box = constraints.box
+    """Step for as long as that halves the error. Returns the best point, and the evaluations.
 
-    def examine(x: jax.Array, y: jax.Array, steps: jax.Array) -> tuple[Candidate, jax.Array]:
-        """The point with better multipliers, and the next one."""
-        active = constraints.equal | (y + penalties * constraints.values(x) > 0)
-        y = y * active
-        local = Linearization.at(constraints, x, y, scales)
-        free = ~box.active_set(x, local.gradient)
-        system, normals = tangent_system(local, active, free, tolerances)
-        model = newton.solve(system, local.eps, "search", dense=True)
-        sample = Surface(lambda x: constraints.lagrangian(x, y), region=box).sample
-        here = history.start._replace(x=x, value=constraints.lagrangian(x, y))
-        certificate = certify(sample, here, system, model, tolerances, history)
+    With 0 steps it only judges the point, and with fewer it does nothing.
+    """
 
-        step = jnp.nan_to_num(certificate.step, posinf=0, neginf=0)
-        slope = local.gradient + local.hessian @ step
-        change = normals.solve(-local.units * free * slope) * active
-        better = constraints.admissible(y + change)
-        # What the bounds and inequalities would have to pull, when they can only push.
-        pull = abs(better - y - change) @ abs(local.jacobian)
-        pull += abs(box.projected_gradient(x, slope + change @ local.jacobian)) * ~free
-        pushing = (pull <= local.uncertainty(tolerances.rounding * abs(x), tolerances)).all()
-        minimum = certificate.stationary & pushing & ~model.curves_down & ~certificate.falls
-        violation = constraints.violation(x, better) / scales.constraints
-        error = jnp.append(abs(certificate.step) / scales.variables, violation).max()
-        candidate = Candidate(x, better, error, certificate.stationary, minimum, steps)
-        return candidate, box.project(x + step)
-
-    def advance(carry: tuple) -> tuple:
+    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         best, x, y, steps, _ = carry
-        found, following = examine(x, y, steps)
+        found, following = _newton_step(setting, x, y)
         improved = (found.error < best.error / 2) | (found.minimum & ~best.minimum)
-        best = choose(improved, found, best)
-        # The first steps may have to find the active set.
-        going = (improved | ((steps < 3) & ~best.minimum)) & (following != x).any()
-        return best, following, found.y, steps + 1, going & (steps < most_steps)
+        best = choose(improved, found._replace(steps=steps), best)
+        hopeful = improved | ((steps < _STEPS_TO_FIND_THE_ACTIVE_SET) & ~best.minimum)
+        goes_on = hopeful & (following != x).any() & (steps < most_steps)
+        return best, following, found.y, steps + 1, goes_on
 
     no, zero = jnp.array(False), jnp.int32(0)
     unknown = Candidate(x, y, jnp.full((), jnp.inf, x.dtype), no, no, zero)
@@ -79,3 +55,27 @@ def polish(
         lambda carry: carry[4], advance, (unknown, x, y, zero, most_steps >= 0)
     )
     return best, evaluations
+
+
+def _newton_step(setting: Setting, x: jax.Array, y: jax.Array) -> tuple[Candidate, jax.Array]:
+    """The point with better multipliers, and the next one."""
+    constraints, rho, scales, history, tolerances = setting
+    box, active = constraints.box, constraints.equal | (y + rho * constraints.values(x) > 0)
+    local = Linearization.at(constraints, x, y * active, scales)
+    free = ~box.active_set(x, local.gradient)
+    certificate, change = certify_kkt(constraints, local, active, free, tolerances, history)
+    step = jnp.nan_to_num(certificate.step, posinf=0, neginf=0)
+    better = constraints.admissible(local.y + change)
+
+    # Bounds and inequalities can only push. This is what they would have to pull.
+    slope = local.gradient + local.hessian @ step + change @ local.jacobian
+    pull = abs(better - local.y - change) @ abs(local.jacobian)
+    pull += abs(box.projected_gradient(x, slope)) * ~free
+    dual_feasible = (pull <= local.uncertainty(tolerances.rounding * abs(x), tolerances)).all()
+    way_down = certificate.model.curves_down | certificate.falls
+    minimum = certificate.stationary & dual_feasible & ~way_down
+
+    violation = constraints.violation(x, better) / scales.constraints
+    parts = abs(certificate.step) / scales.variables, pull * scales.variables / scales.objective
+    error = jnp.concatenate([*parts, violation]).max()
+    return Candidate(x, better, error, certificate.stationary, minimum), box.project(x + step)

@@ -1,4 +1,4 @@
-"""Scales for a constrained problem, and its Newton system by the null-space method."""
+"""The certificate of a constrained point: its scales, and its Newton system in the null space."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._objective.derivatives import Function, linearized, second_order
+from jaxopt_notes.curvature.certify import Certificate, History, certify
+from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg import newton
 from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths, matrix_of
 from jaxopt_notes.linalg.newton import NewtonSystem, row_lengths, signs
 from jaxopt_notes.solvers.constrained.constraints import Constraints
@@ -33,22 +36,22 @@ class Scales(NamedTuple):
         functions = _functions(constraints)
         values, pull_back = jax.vjp(functions, x)
 
-        def sweep(_: int, old: Scales) -> Scales:
-            spans = _spans(constraints, x, old.variables)
+        def sweep(seed: int, old: Scales) -> Scales:
+            spans = _spans(constraints, x, old.variables, seed)
             weights = jnp.where(spans > 0, 1 / spans, 0)
-            slopes = row_lengths(lambda y: pull_back(y)[0], weights)
+            slopes = row_lengths(lambda y: pull_back(y)[0], weights, seed, constraints.is_dense)
             slopes *= jnp.sqrt((slopes > 0).sum() / (spans > 0).sum()).astype(x.dtype)
             lengths = jnp.where(slopes > 0, 1 / slopes, old.variables)
             mixed = weights * signs(weights)
             product = second_order(lambda x: mixed @ functions(x), x, constraints.region.inset)[2]
-            bends = lengths * row_lengths(product, lengths)
-            return cls(lengths * jax.lax.rsqrt(jnp.fmax(bends, 1)), spans[0], spans[1:])
+            curvatures = lengths * row_lengths(product, lengths, seed)
+            return cls(lengths * jax.lax.rsqrt(jnp.fmax(curvatures, 1)), spans[0], spans[1:])
 
         found = jax.lax.fori_loop(0, _SWEEPS, sweep, cls(abs(x), values[0], values[1:]))
         ones = jax.tree.map(jnp.ones_like, found)
         # At a stationary point of f, only a step shows its scale.
         beside = constraints.region.project(x + found.otherwise(ones).variables * signs(x))
-        change = abs(constraints.objective.value(beside) - values[0])
+        change = abs(constraints.f(beside) - values[0])
         return found.otherwise(ones._replace(objective=change).otherwise(ones))
 
     def moved(self, constraints: Constraints, x: jax.Array, travel: jax.Array) -> "Scales":
@@ -62,19 +65,21 @@ class Scales(NamedTuple):
 
 
 def _functions(constraints: Constraints) -> Function:
-    return lambda x: jnp.append(constraints.objective.value(x), constraints.values(x))
+    return lambda x: jnp.append(constraints.f(x), constraints.values(x))
 
 
-def _spans(constraints: Constraints, x: jax.Array, lengths: jax.Array) -> jax.Array:
+def _spans(constraints: Constraints, x: jax.Array, lengths: jax.Array, seed: int = 0) -> jax.Array:
     """How much f and each constraint change over those lengths, or have to."""
     values, push = linearized(_functions(constraints), x)
-    return jnp.hypot(row_lengths(push, lengths), jnp.append(0, constraints.admissible(values[1:])))
+    changes = row_lengths(push, lengths, seed, constraints.is_dense)
+    return jnp.hypot(changes, jnp.append(0, constraints.admissible(values[1:])))
 
 
 class Linearization(NamedTuple):
     """The Lagrangian to second order at (x, y), and the constraints to first."""
 
     x: jax.Array
+    y: jax.Array
     gradient: jax.Array
     terms: jax.Array  # the sizes of those that cancel in the gradient
     hessian: jax.Array
@@ -95,14 +100,35 @@ class Linearization(NamedTuple):
         curvature = abs(jnp.diag(hessian)) + scales.objective * penalty * penalty
         curvature += (terms + eps * scales.objective / scales.variables) / scales.variables
         values = constraints.values(x)
-        return cls(x, gradient, terms, hessian, values, jacobian, jax.lax.rsqrt(curvature), eps)
+        return cls(x, y, gradient, terms, hessian, values, jacobian, jax.lax.rsqrt(curvature), eps)
 
     def uncertainty(self, moves: jax.Array, tolerances: Tolerances) -> jax.Array:
         """How much of the gradient may be due to errors in the multipliers, and to such moves."""
         return tolerances.step * self.terms + abs(self.hessian) @ moves
 
 
-def tangent_system(
+def certify_kkt(
+    constraints: Constraints,
+    local: Linearization,
+    active: jax.Array,
+    free: jax.Array,
+    tolerances: Tolerances,
+    history: History | None = None,
+) -> tuple[Certificate, jax.Array]:
+    """``certify`` for the Lagrangian along the active constraints, in the free variables.
+
+    Also returns the Newton step of the multipliers.
+    """
+    system, normals = _tangent_system(local, active, free, tolerances)
+    model = newton.solve(system, local.eps, "search", dense=True)
+    surface = Surface(lambda x: constraints.lagrangian(x, local.y), region=constraints.region)
+    here = Sample(local.x, surface.value(local.x), local.gradient)
+    certificate = certify(surface.sample, here, system, model, tolerances, history)
+    slope = local.gradient + local.hessian @ jnp.nan_to_num(certificate.step, posinf=0, neginf=0)
+    return certificate, normals.solve(-local.units * free * slope) * active
+
+
+def _tangent_system(
     local: Linearization, active: jax.Array, free: jax.Array, tolerances: Tolerances
 ) -> tuple[NewtonSystem, ScaledSVD]:
     """A step onto the active constraints, and Newton's along them (Nocedal and Wright, 16.2).
@@ -124,6 +150,6 @@ def tangent_system(
         point=local.x * free / local.units,
         lift=lambda w: units * (tangent @ w),
         offset=units * offset,
-        offset_gain=jnp.square(trees.norm(offset)) / 2,
+        offset_decrease=jnp.square(trees.norm(offset)) / 2,
     )
     return system, normals

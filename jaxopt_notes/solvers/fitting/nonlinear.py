@@ -13,11 +13,11 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import jacobian_of
-from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.linalg.dense import ScaledSVD
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.fitting.errors import deviations as hessian_deviations
+from jaxopt_notes.solvers.implicit import detached
 from jaxopt_notes.solvers.methods.line_search import strong_wolfe
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
@@ -71,24 +71,27 @@ def _check_fits(rows: int, x: jax.Array) -> None:
 
 @analysis
 def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> Result:
-    def terms(x: jax.Array) -> jax.Array:
+    def residuals(x: jax.Array) -> jax.Array:
         flat = objective.terms(x)
         if not flat.size:
             raise ValueError("there are no residuals")
         _check_fits(flat.size, x)
         return flat
 
-    residuals = mended(terms) if chosen.mend else terms
-
-    def half_squares(x: jax.Array) -> jax.Array:
-        return jnp.square(residuals(x)).sum() / 2
-
-    x, found = run(objective, Surface(half_squares, residuals), method, chosen)
-    jacobian = jacobian_of(residuals, x)[1]
+    surface = Surface(lambda x: jnp.square(residuals(x)).sum() / 2, residuals)
+    x, found = run(objective, surface, method, chosen)
+    jacobian = _derived(lambda s: jacobian_of(s.residuals, x)[1], surface, chosen)
     columns = ScaledSVD.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
     errors = jnp.where(found.success, standard_errors(columns, spread), jnp.nan)
     return replace(found, standard_errors=objective.coordinates.tree(errors), rank=columns.rank)
+
+
+def _derived(compute: Callable[[Any], jax.Array], surface: Surface, chosen: loop.Options) -> Any:
+    """Something from the surface's derivatives. Mended ones cannot be differentiated further."""
+    if not chosen.mend:
+        return compute(surface)
+    return trees.straight_through(compute(surface), detached(lambda: compute(surface.mended())))
 
 
 def standard_errors(columns: ScaledSVD, spread: jax.Array) -> jax.Array:
@@ -133,7 +136,8 @@ def _maximum_likelihood(objective: Objective, method: Link, chosen: loop.Options
         _check_fits(x.size, x)
         return -objective.terms(x).sum()
 
-    surface = Surface(mended(negative) if chosen.mend else negative)
+    surface = Surface(negative)
     x, found = run(objective, surface, method, chosen)
-    errors = jnp.where(found.success, hessian_deviations(surface, x), jnp.nan)
+    deviations = _derived(lambda s: hessian_deviations(s, x), surface, chosen)
+    errors = jnp.where(found.success, deviations, jnp.nan)
     return replace(found, standard_errors=objective.coordinates.tree(errors))

@@ -222,7 +222,7 @@ def newton_direction(saddle_free: Flag = False) -> Rule:
             direction, exact = modes.solve_unsigned(here.gradient), modes.values[0] > modes.rounding
         else:
             direction, exact = _solve_shifted(hessian, here.gradient)
-        reach = 10 * jnp.maximum(abs(here.x).max(), 1)
+        reach = 10 * trees.nonzero(abs(here.x).max())
         return (), direction * jnp.where(exact, 1, jnp.minimum(1, reach / abs(direction).max()))
 
     return direction_rule(lambda x: (), step)

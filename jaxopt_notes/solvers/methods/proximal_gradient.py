@@ -58,7 +58,7 @@ def _search(memory: _Memory, surface: Surface, here: Sample, _: jax.Array) -> An
         step = there.x - ahead
         short = there.finite & (t * (there.gradient - slope) @ step <= step @ step)
         # Without momentum the slope is exact, so a rise can only mean that t is too long.
-        rises = ~(there.value <= here.value + jnp.where(streak == 0, here.blur, here.noise))
+        rises = ~(there.value <= here.value + jnp.where(streak == 0, here.cancellation, here.noise))
         shrink = ~short | (rises & (streak == 0))
         restart = (rises & short) | ~there.finite | (short & (step @ (there.x - here.x) < 0))
         memory = _Memory(
@@ -70,7 +70,7 @@ def _search(memory: _Memory, surface: Surface, here: Sample, _: jax.Array) -> An
         )
         return memory, there, trials + 1, (short & ~rises) | (there.value == -jnp.inf)
 
-    first = jnp.maximum(abs(here.x).max(), 1) * trees.reciprocal_scale(abs(here.gradient).max())
+    first = trees.nonzero(abs(here.x).max()) * trees.reciprocal_scale(abs(here.gradient).max())
     # A step that did not move says nothing on t, which would grow until it overflows.
     t = memory.t * jnp.where(memory.last_step.any(), memory.growth, 1)
     start = memory._replace(t=jnp.where(t > 0, t, first)), here, jnp.int32(0), jnp.array(False)

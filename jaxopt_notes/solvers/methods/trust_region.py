@@ -59,7 +59,7 @@ def newton_cg(max_products: Annotated[int, checks.count] = 250) -> Rule:
     """
 
     def init(x: jax.Array) -> dict[str, jax.Array]:
-        return {"radius": jnp.maximum(trees.norm(x), 1), "steepest": jnp.zeros((), x.dtype)}
+        return {"radius": trees.nonzero(trees.norm(x)), "steepest": jnp.zeros((), x.dtype)}
 
     def search(old: Any, surface: Surface, here: Sample, _: jax.Array) -> Any:
         product = surface.curvature(here)[0]

@@ -1,0 +1,28 @@
+"""No verdict depends on the units. ``benchmarks/rescaled.py`` runs more problems and seeds."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.solvers import rescaled
+
+SEEDS = range(20)
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
+
+
+@pytest.mark.parametrize("name", ["wood", "hs14", "hs71"])
+def test_rescaled_problems_are_solved_and_their_points_judged_rightly(name, dtype):
+    for seed, (found, right, kinds) in enumerate(rescaled.outcomes(name, SEEDS, dtype)):
+        assert (found.success, right) == (True, True), seed
+        assert not any(rescaled.is_wrong(*pair) for pair in kinds), (seed, kinds)
+
+
+@pytest.mark.parametrize("name", ["hills", "sphere"])
+def test_rescaled_points_keep_their_kind(name, dtype):
+    kinds = [*rescaled.landscape_kinds(name, SEEDS, dtype)]
+    assert [pair for pair in kinds if pair[0] is not pair[1]] == []
