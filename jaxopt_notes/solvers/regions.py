@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.tracing import trace
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg.lanczos import Product, irregular
 from jaxopt_notes.linalg.newton import NewtonSystem
 
@@ -45,6 +46,10 @@ class Region:
     def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
         """The part of a direction that does not lead out."""
         return way
+
+    def breakpoint(self, x: jax.Array, way: jax.Array) -> Any:
+        """The step along a direction at which it first meets a bound, and lands on it exactly."""
+        return jnp.inf
 
     def usable(self, x: jax.Array, gradient: jax.Array, direction: jax.Array) -> jax.Array:
         """An uphill direction, less what would move held variables or lead out when reversed."""
@@ -109,6 +114,10 @@ class Box(Region):
     def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
         return -self.projected_gradient(x, -way)
 
+    def breakpoint(self, x: jax.Array, way: jax.Array) -> jax.Array:
+        steps = (jnp.where(way > 0, self.upper, self.lower) - x) / way
+        return jnp.where(steps > 0, steps, jnp.inf).min() * (1 + Tolerances.for_judging(x).noise)
+
     def usable(self, x: jax.Array, gradient: jax.Array, direction: jax.Array) -> jax.Array:
         direction = jnp.where(self.touches(x) & (gradient == 0), 0, direction)
         return self.projected_gradient(x, jnp.sign(gradient @ direction) * direction)
@@ -168,7 +177,7 @@ class Proximal(Region):
         if self.value is not None:
             return self.within.project(x)
         inside = self.prox(x, jnp.zeros((), x.dtype))
-        rounding = 8 * jnp.finfo(x.dtype).eps * abs(x).max()
+        rounding = Tolerances.for_judging(x).noise * abs(x).max()
         return jnp.where((x == 0) & (abs(inside) <= rounding), 0, inside)
 
     def inset(self, x: jax.Array, margin: jax.Array) -> jax.Array:

@@ -31,28 +31,31 @@ class Scales(NamedTuple):
         """Balance the rows and columns of all first derivatives (Sinkhorn), from |x| on.
 
         No length exceeds the one over which its derivatives change. That corrects a size which
-        says nothing, being 0 or mostly offset. Where the problem offers no scale, it is 1.
+        says nothing, being 0 or mostly offset. A variable that no scale reaches is tried at 1.
         """
         functions = _functions(constraints)
         values, pull_back = jax.vjp(functions, x)
 
         def sweep(seed: int, old: Scales) -> Scales:
-            spans = _spans(constraints, x, old.variables, seed)
+            known = jnp.where(seed == _SWEEPS // 2, trees.nonzero(old.variables), old.variables)
+            spans = _spans(constraints, x, known, seed)
+            spans = jnp.where(spans > 0, spans, abs(values).at[0].set(0))  # a slack is a scale too
             weights = jnp.where(spans > 0, 1 / spans, 0)
             slopes = row_lengths(lambda y: pull_back(y)[0], weights, seed, constraints.is_dense)
             slopes *= jnp.sqrt((slopes > 0).sum() / (spans > 0).sum()).astype(x.dtype)
-            lengths = jnp.where(slopes > 0, 1 / slopes, old.variables)
+            lengths = jnp.where(slopes > 0, 1 / slopes, known)
             mixed = weights * signs(weights)
             product = second_order(lambda x: mixed @ functions(x), x, constraints.region.inset)[2]
             curvatures = lengths * row_lengths(product, lengths, seed)
             return cls(lengths * jax.lax.rsqrt(jnp.fmax(curvatures, 1)), spans[0], spans[1:])
 
         found = jax.lax.fori_loop(0, _SWEEPS, sweep, cls(abs(x), values[0], values[1:]))
-        ones = jax.tree.map(jnp.ones_like, found)
+        found = found.otherwise(found._replace(variables=jnp.ones_like(x)))
         # At a stationary point of f, only a step shows its scale.
-        beside = constraints.region.project(x + found.otherwise(ones).variables * signs(x))
+        beside = constraints.region.project(x + found.variables * signs(x))
         change = abs(constraints.f(beside) - values[0])
-        return found.otherwise(ones._replace(objective=change).otherwise(ones))
+        found = found.otherwise(found._replace(objective=change))
+        return found.otherwise(jax.tree.map(jnp.ones_like, found))
 
     def moved(self, constraints: Constraints, x: jax.Array, travel: jax.Array) -> "Scales":
         """At a later point. Near a solution the slopes may vanish, so the lengths only grow."""

@@ -62,11 +62,15 @@ def _bracketing(
     If no trial succeeds, the last one goes back to the lowest point that was good.
     """
     start = _Trial(jnp.zeros_like(t), here.value, here.gradient @ way)
+    corner = surface.region.breakpoint(here.x, way)
 
     def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         _, following, low, high, trials, _ = carry
         last = (trials >= _MOST_TRIALS) | (high.t - low.t <= 1e-3 * low.t)
         t = jnp.where(last, low.t, following.t)
+        # Creeping up to a bound would jam the method, so a search that has passed one tries it.
+        at_corner = (t < corner) & (corner < high.t) & (high.t < jnp.inf)
+        t = jnp.where(at_corner, corner, t)
         there = surface.sample(here.x + t * way)
         onward = surface.region.passable(there.x, way)
         trial = _Trial(t, there.value, there.gradient @ onward)
@@ -76,8 +80,10 @@ def _bracketing(
             promised = jnp.minimum(here.gradient @ (there.x - here.x), 0)
             bent = (onward != way).any()
         good = _decreases(here, start, trial, c1, promised)
-        good &= trial.value <= low.value + here.noise
-        done = last | (good & (bent | ~(abs(trial.slope) > -c2 * start.slope)))
+        good = (good | (at_corner & there.finite)) & (trial.value <= low.value + here.noise)
+        done = (last & ~at_corner) | (
+            good & (bent | at_corner | ~(abs(trial.slope) > -c2 * start.slope))
+        )
         short = good & (trial.slope < 0)
         farther = t - trial.slope * (t - low.t) / (trial.slope - low.slope)
         farther = jnp.where(trial.slope > low.slope, jnp.clip(farther, 1.5 * t, 100 * t), 10 * t)
