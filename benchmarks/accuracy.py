@@ -1,6 +1,7 @@
-"""Solvers against published answers, with default settings.
+"""Solvers against published answers.
 
-``python -m benchmarks.accuracy`` runs every method on the Moré–Garbow–Hillstrom problems.
+``python -m benchmarks.accuracy`` runs every method on the Moré–Garbow–Hillstrom problems, without
+polishing, so that only the method moves the point; and then ``minimize`` with its defaults.
 ``python -m benchmarks.accuracy DIR`` runs NIST's regression files, from DIR/nonlinear/*.dat and
 DIR/linear/*.dat (https://www.itl.nist.gov/div898/strd/).
 """
@@ -27,18 +28,22 @@ METHODS = {
     "dfp": jn.dfp(),
     "nonlinear_cg": jn.nonlinear_cg(),
     "steepest_descent": jn.steepest_descent(),
+    "sgd(0.0)": jn.sgd(0.0),
+    "default, with polishing": None,
 }
 
 
 def more_garbow_hillstrom(methods=METHODS, dtypes=(np.float64, np.float32)):
     title = f"{len(PROBLEMS)} problems of Moré, Garbow and Hillstrom"
     table(title, "Method", "Precision", "Solved", "False successes", "Not solved")
-    for name in methods:
+    for name, method in methods.items():
         for dtype in dtypes:
             false, failed = [], []
             for residuals, (start, _) in PROBLEMS.items():
                 with jax.enable_x64(dtype == np.float64):
-                    found = jn.minimize(sum_of_squares, start, METHODS[name], (residuals,))
+                    found = jn.minimize(
+                        sum_of_squares, start, method, residuals, polish=method is None
+                    )
                 if not found.success:
                     failed.append(f"{residuals.__name__} ({found.status.name}, {found.value:.3g})")
                 elif not at_a_minimum(found.value, residuals, dtype):

@@ -1,6 +1,6 @@
 """The one judge of a point. Its verdict does not depend on the units of any variable, or of f."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class Certificate(NamedTuple):
     step: jax.Array  # Newton's
     decrease: jax.Array  # of f, as predicted for that step
     resolution: jax.Array  # how much a few roundings of every variable raise f
+    quadratic: jax.Array  # whether the model holds well beyond the step
     way_down: jax.Array  # a step off a saddle, or past a kink; 0 if the probes found none
     one_sided: jax.Array  # whether f stays level one way, and rises the other way
     saturated: jax.Array  # whether f depends on some variable, but not near this point
@@ -57,10 +58,11 @@ def certify(
 
     It is stationary if one of these holds:
 
-    - The gradient is no more than rounding the variables makes it.
+    - The step is no more than a rounding of each variable.
     - A solver has all but arrived at a degenerate minimum, where no quadratic model holds.
-    - The step is short beside each variable, or its decrease is lost in the rounding of f; and the
-      quadratic model holds well beyond it, so that a critical point is really there.
+    - The step is short beside each variable, or its decrease is lost in the rounding of f or of x;
+      and the quadratic model holds well beyond it, so that a critical point is really there.
+    - The decrease is lost like that, and the Hessian is singular, as it is at a symmetry.
     """
     step = system.offset + system.lift(model.step)
     free_decrease = -system.gradient @ model.step / 2
@@ -69,12 +71,14 @@ def certify(
     resolution = roundings @ roundings
 
     exact = (abs(step) <= tolerances.noise * abs(here.x)).all()
-    exact |= (decrease <= resolution) & _is_rounding(here, system, model, resolution, tolerances)
     if history is not None:
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
     short = (abs(step) <= tolerances.step * sizes).all()
     invisible = decrease <= tolerances.decrease * abs(here.value)
+    invisible |= (decrease <= resolution) & _is_rounding(
+        here, system, model, resolution, tolerances
+    )
     candidate = model.reliable & (exact | short | invisible)
 
     level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
@@ -92,12 +96,15 @@ def certify(
     saturated = jnp.array(False)
     if history is not None:
         saturated = _is_saturated(rays, insensitive * history.start.gradient)
+    # Along a symmetry the step is noise divided by noise, and would only make the point wander.
+    wanders = model.singular & (decrease <= here.noise)
     return Certificate(
         stationary=candidate & (exact | quadratic | (invisible & model.singular)),
-        step=step,
+        step=jnp.where(wanders, system.offset + system.lift(model.damped), step),
         decrease=decrease,
         resolution=resolution,
-        way_down=_way_down(rays, ways, saturated, model.curves_down),
+        quadratic=quadratic,
+        way_down=_way_down(here, rays, ways, saturated, model.curves_down),
         one_sided=_is_one_sided(rays),
         saturated=saturated,
         model=model,
@@ -154,8 +161,9 @@ def _directions(
 
 def _far_directions(here: Sample, insensitive: jax.Array, history: History) -> list[jax.Array]:
     """The last two. They are on the scale of the run, where a plateau shows its edge."""
-    spans = trees.nonzero(jnp.where(history.travel > 0, history.travel, abs(here.x)))
-    return [insensitive * spans * signs(spans) / 2, (here.x - history.start.x) / 16]
+    path = here.x - history.start.x
+    onward = jnp.where(path != 0, path, trees.nonzero(history.sizes(here.x)) * signs(path))
+    return [insensitive * onward / 2, path / 16]
 
 
 def _insensitive(
@@ -179,9 +187,13 @@ def _is_one_sided(rays: Ray) -> jax.Array:
     return (unbent & (abs(forward - backward) >= ONE_SIDED)).any()
 
 
-def _way_down(rays: Ray, ways: jax.Array, saturated: jax.Array, curves_down: Any) -> jax.Array:
+def _way_down(
+    here: Sample, rays: Ray, ways: jax.Array, saturated: jax.Array, curves_down: jax.Array
+) -> jax.Array:
     """The best one. A fall beyond a plateau, or along the path, belongs to another basin."""
     local = jnp.array([True, curves_down | ~saturated, ~saturated, ~saturated, False])
-    lengths = jnp.where(local[: len(ways), None], rays.length, 0).ravel()
+    # A slope that neither the values nor the curvature confirm may be noise.
+    confirmed = curves_down | (rays.lowest < here.value - here.noise)
+    lengths = jnp.where(local[: len(ways), None] & confirmed, rays.length, 0).ravel()
     best = jnp.where(lengths != 0, rays.lowest.ravel(), jnp.inf).argmin()
     return jnp.where(lengths[best] != 0, lengths[best] * ways[best // 2], 0)

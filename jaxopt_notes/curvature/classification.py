@@ -225,10 +225,12 @@ def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _Second
 
     Scaling keeps the signs of the eigenvalues (Sylvester), so either look may reveal one.
     """
-    scales, undecided = first.scales, ~plain.is_decided
+    scales = first.scales
 
     def combined() -> _SecondOrder:
         scaled = _second_order(setting, first, _extremes(setting, scales, lambda _: False), scales)
+        # Scaling also magnifies the curvature beside a flat point, where a probe finds a way down.
+        undecided = ~plain.is_decided & ~(first.falls & (scaled.code == Kind.MINIMUM))
         doubtful = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
         corrected = doubtful & undecided & scaled.is_decided
         return choose(corrected[0], scaled, plain)._replace(
@@ -240,7 +242,7 @@ def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _Second
         )
 
     uneven = scales.max() > UNEVEN * jnp.where(scales > 0, scales, jnp.inf).min()
-    wanted = undecided | (setting.matrix is not None)  # which also counts the signs
+    wanted = ~plain.is_decided | (setting.matrix is not None)  # which also counts the signs
     return jax.lax.cond(first.stationary & uneven & wanted, combined, lambda: plain)
 
 

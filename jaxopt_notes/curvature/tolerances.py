@@ -27,6 +27,9 @@ ONE_SIDED = 3
 DRIFT = 0.01
 """Of a variable's travel: no run that converges covers this much without lowering f."""
 
+FAR = 4
+"""Times an earlier distance: more than overshooting and coming back explains."""
+
 UNEVEN = 4
 """A smaller ratio between the scales of the variables hides little more than rounding does."""
 

@@ -19,6 +19,7 @@ _NEWTON_PRODUCTS = 500
 _SEARCH_PRODUCTS = 64  # for negative curvature
 _DAMPED_PRODUCTS = 16
 _SCALING_PROBES, _SCALING_ROUNDS = 4, 8
+SCALING_PRODUCTS = _SCALING_PROBES * _SCALING_ROUNDS
 _EVEN = 1e3  # rows whose lengths differ by less gain little from scaling, and lose by its noise
 
 
@@ -37,7 +38,7 @@ class Newton(NamedTuple):
     """What the Hessian H and the gradient g say, in the coordinates of w."""
 
     step: jax.Array  # −|H|⁻¹·g, which leads downhill even where H is indefinite
-    damped: jax.Array  # the same, held back where curvature is faint
+    damped: jax.Array  # the same, held back where curvature is faint; by products, only if wanted
     curvature: jax.Array  # stepᵀ·H·step
     reliable: jax.Array  # whether the step is about right
     singular: jax.Array  # whether some curvature may be lost in rounding
@@ -146,7 +147,7 @@ def _by_products(system: NewtonSystem, eps: float, purpose: Purpose) -> Newton:
     lowest = found.direction[-1] * (lengths > 0)
     return Newton(
         step=jnp.where(finite, scales * found.x[0], jnp.nan),
-        damped=scales * found.x[-1],
+        damped=scales * found.x[-1 if purpose == "damped" else 0],
         curvature=found.bend[0],
         reliable=finite & (trees.norm(found.residual[0]) <= 0.1 * trees.norm(gradient)),
         singular=jnp.array(True),

@@ -9,6 +9,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.linalg import newton
+from jaxopt_notes.linalg.dense import equilibrate, is_dense, matrix_of
 from jaxopt_notes.solvers.methods.line_search import HALVINGS, halve_until
 from jaxopt_notes.solvers.surface import OverTrees, Surface
 from jaxopt_notes.transforms.rules import Role, Rule, landing_in
@@ -77,8 +78,12 @@ class Method(NamedTuple):
 def _even_units(surface: Surface, x: jax.Array) -> jax.Array:
     """Units of equal curvature, in which a step of 1 is about Newton's; 0 where there is none."""
     gradient, product, _ = surface.derivatives(x)
-    scales, lengths, _ = newton.equilibrate_product(product, x)
-    scales = jnp.where(lengths > 0, scales, 0)
+    if is_dense(x.size, newton.SCALING_PRODUCTS):
+        hessian = matrix_of(product, x)
+        scales = equilibrate(hessian)[1] * hessian.any(1)
+    else:
+        scales, lengths, _ = newton.equilibrate_product(product, x)
+        scales = jnp.where(lengths > 0, scales, 0)
     # Where f is nearly linear Newton's step is wild, and the size of x is the better guess.
     size = jnp.where(scales > 0, abs(x) / scales, 0).max()
     step = jnp.minimum(abs(scales * gradient).max(), jnp.where(size > 0, size, jnp.inf))

@@ -9,7 +9,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes.curvature.certify import Certificate, History
 from jaxopt_notes.curvature.probing import Sample
-from jaxopt_notes.curvature.tolerances import DRIFT, Tolerances
+from jaxopt_notes.curvature.tolerances import DRIFT, FAR, Tolerances
 from jaxopt_notes.linalg.dense import is_dense
 
 RUNNING = -1
@@ -79,9 +79,12 @@ def status(
     # On a tail like that of exp(−x), Newton's steps stay long while their decrease fades.
     fading = ~certificate.stationary & (certificate.decrease <= here.noise)
     tail = stalled | (progress.has_drifted & (solved | fading))
+    plateau = certificate.one_sided & tail
+    plateau |= (solved | stalled) & _is_plateau(here, certificate, progress, tolerances)
+    # At a kink the predicted decrease is so large that the probes take anything for level.
+    kink = certificate.decrease > abs(here.value) + progress.history.descent(here)
     return first_of(
-        (certificate.one_sided & tail, Status.PLATEAU),
-        ((solved | stalled) & _is_plateau(here, certificate, progress, tolerances), Status.PLATEAU),
+        (plateau & (solved | ~kink), Status.PLATEAU),
         (solved, Status.SUCCESS),
         (stalled & jnp.isnan(certificate.decrease), Status.NON_FINITE),
         (stalled, Status.STALLED),
@@ -112,17 +115,15 @@ def _is_endless_valley(
     here: Sample, certificate: Certificate, progress: Progress, tolerances: Tolerances
 ) -> jax.Array:
     """A valley that leads to infinity looks like a symmetry, except that the run followed it."""
-    model, start = certificate.model, progress.start
+    model, history = certificate.model, progress.history
     singular = model.singular & is_dense(here.x.size)
     unimportant = progress.travel <= model.scales * here.noise**0.5
-    far = (_has_grown(here, start, 1 / tolerances.eps) & (singular | unimportant)).any()
-    # Or it has narrowed until rounding the variables hides a visible share of the whole descent.
-    narrow = certificate.resolution > tolerances.half_digits * progress.history.descent(here)
-    return far | (singular & narrow & (progress.travel > 4 * trees.nonzero(abs(start.x))).any())
-
-
-def _has_grown(here: Sample, start: Sample, factor: float) -> jax.Array:
-    return abs(here.x) > factor * trees.nonzero(abs(start.x))
+    far = abs(history.start.x) < tolerances.eps * abs(here.x)
+    followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
+    # Or it curves, and has narrowed until rounding the variables hides a visible share of f.
+    narrow = certificate.resolution > tolerances.cancellation * abs(here.value)
+    left_start = (progress.travel > FAR * abs(history.start.x)).any()
+    return (far & followed).any() | (narrow & ~certificate.quadratic & left_start)
 
 
 def divergence(there: Sample, start: Sample, horizon: Any, tolerances: Tolerances) -> jax.Array:
@@ -140,8 +141,9 @@ def explained(
 ) -> jax.Array:
     """A run that has failed very far from its start has run away: down a slope, or along a tail."""
     start = progress.start
+    growth = (abs(here.x) / trees.nonzero(abs(start.x))).max()
     halted = ((code == Status.STALLED) | (code == Status.NON_FINITE)) & (here.value < start.value)
-    ran_away = halted & _has_grown(here, start, 1 / tolerances.vanishing).any()
-    ran_away |= (code == Status.UNBOUNDED) & _has_grown(here, start, 1 / tolerances.eps).any()
+    ran_away = halted & (growth > 1 / tolerances.vanishing)
+    ran_away |= (code == Status.UNBOUNDED) & (growth > 1 / tolerances.eps)
     tail = progress.has_drifted | (here.value > 0)
     return jnp.where(ran_away, jnp.where(tail, Status.PLATEAU, Status.UNBOUNDED), code)

@@ -22,7 +22,8 @@ def test_bounded_least_squares_as_scipy_solves_it(size, method, float64):
     data = rng.standard_normal((2 * size, size)), 3 * rng.standard_normal(2 * size)
     bounds = np.where(np.arange(size) % 3, -0.1, -np.inf), 0.2
     exact = scipy.optimize.lsq_linear(*data, bounds, method="bvls", tol=1e-14)
-    found = jn.minimize(squares, np.ones(size), method, data, bounds=bounds)
+    options = {} if method is None else {"polish": False, "tolerance": 1e-10}
+    found = jn.minimize(squares, np.ones(size), method, data, bounds=bounds, **options)
     assert found.success
     np.testing.assert_allclose(found.params, exact.x, atol=1e-9)
     np.testing.assert_array_equal(found.active.upper * 1 - found.active.lower, exact.active_mask)

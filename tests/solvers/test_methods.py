@@ -50,56 +50,100 @@ def any_function(p, index, factor, offset):
     return factor * jax.lax.switch(index, list(FUNCTIONS.values()), p) + offset
 
 
-@pytest.fixture(params=METHODS)
-def solve(request):
-    def solve(name, start, factor=1.0, offset=0.0, **options):
-        args = np.int32(list(FUNCTIONS).index(name)), factor, offset
-        return jax.device_get(
-            jn.minimize(any_function, start, METHODS[request.param], args, **options)
-        )
-
-    return solve
+def solve(method, name, start, factor=1.0, offset=0.0, polish=False, **options):
+    """Unless it is asked to polish, only the method moves the point."""
+    args = np.int32(list(FUNCTIONS).index(name)), factor, offset
+    return jax.device_get(jn.minimize(any_function, start, method, args, polish=polish, **options))
 
 
-def test_scale_and_offset(solve):
+def check(found, minimum, **closeness):
+    assert (found.status, found.polish_steps) == (Status.SUCCESS, 0)
+    np.testing.assert_allclose(found.params, minimum, **closeness)
+
+
+def any_factor(method):
     for factor in 1e-30, 1e-8, 1.0, 1e30:
-        found = solve("distance", [0, 0], factor)
-        assert found.status is Status.SUCCESS
-        np.testing.assert_allclose(found.params, 3, rtol=1e-6)
-    for name, minimum in ("distance", 3), ("rosenbrock", 1):
-        for offset in 1e4, 1e9:
-            found = solve(name, [-1.2, 1], offset=offset)
-            assert not found.success or np.allclose(found.params, minimum, rtol=1e-3)
+        check(solve(method, "distance", [0, 0], factor), 3, rtol=2e-5)
 
-    found = solve("domain", [0.5, 2])
-    assert found.success
-    np.testing.assert_allclose(found.params, 0.01, rtol=1e-5)
 
-    found = solve("nan", [0, 0])
-    assert (found.status, found.steps) == (Status.NON_FINITE, 0)
+def any_offset(method):
+    for offset in 1e4, 1e9:
+        check(solve(method, "distance", [-1.2, 1], offset=offset), 3, rtol=2e-5)
 
-    found = solve("rosenbrock", [-1.2, 1], max_steps=3)
+
+def a_curved_valley(method):
+    check(solve(method, "rosenbrock", [-1.2, 1], max_steps=50_000), 1, rtol=1e-4)
+
+
+def a_domain(method):
+    check(solve(method, "domain", [0.5, 2]), 0.01, rtol=1e-3)
+
+
+def a_flat_minimum(method):
+    check(solve(method, "quartic", [1, -0.7]), 0, atol=0.01)
+
+
+def a_budget(method):
+    found = solve(method, "rosenbrock", [-1.2, 1], max_steps=3)
     assert (found.status, found.steps) == (Status.OUT_OF_STEPS, 3)
     assert found.value == pytest.approx(rosenbrock(found.params), rel=1e-5)
-    assert found.value < 24.2
-
-    assert solve("slope", [1, 1]).status is Status.UNBOUNDED
-    found = solve("kink", [1, 2])
-    assert not found.success or found.value < 1e-5
+    assert found.value < 10
 
 
-def test_saddles_and_flat_minima(solve):
+def no_minimum(method):
+    assert solve(method, "slope", [1, 1]).status is Status.UNBOUNDED
+
+
+def a_kink(method):
+    found = solve(method, "kink", [1, 2])
+    assert found.value < (1e-5 if found.success else 1.5)
+
+
+TRIALS = [
+    any_factor,
+    any_offset,
+    a_curved_valley,
+    a_domain,
+    a_flat_minimum,
+    a_budget,
+    no_minimum,
+    a_kink,
+]
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+@pytest.mark.parametrize("name", METHODS)
+def test_each_method_by_itself(name, trial):
+    trial(METHODS[name])
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_a_method_that_does_not_move_fails_each_trial(trial):
+    with pytest.raises(AssertionError):
+        trial(jn.sgd(0.0))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_start_that_is_nan_or_a_saddle_is_no_success(name):
+    found = solve(METHODS[name], "nan", [0, 0])
+    assert (found.status, found.steps) == (Status.NON_FINITE, 0)
+    found = solve(METHODS[name], "well", [1, 0])
+    assert (found.status, found.value) == (Status.STALLED, pytest.approx(0, abs=1e-9))
+
+
+@pytest.mark.parametrize("method", [METHODS["newton"], METHODS["lbfgs"], jn.sgd(0.1)])
+def test_polishing_leaves_saddles_and_is_counted(method):
     for name, start, value in [
         ("well", [1, 0], -0.5),
         ("well", [0, 0], -0.5),
         ("product", [1, -1], 0),
-        ("cos", [0.1, 0], -1),
-        ("quartic", [1, -0.7], 0),
-        ("distance", [3, 3], 0),
+        ("cos", [0, 1], -1),
     ]:
-        found = solve(name, start)
+        found = solve(method, name, start, polish=True)
         assert found.status is Status.SUCCESS, name
         assert found.value == pytest.approx(value, abs=2e-7), name
+        assert found.polish_steps < found.steps
+        assert found.polish_steps > 0 or name == "product"
 
 
 @pytest.mark.parametrize("name", ["newton", "newton_cg", "bfgs", "lbfgs", "hager_zhang"])
@@ -147,7 +191,7 @@ def test_quasi_newton_matrices_satisfy_the_secant_equation(dfp, float64):
 
 def test_a_link_after_the_line_search_makes_the_next_step_evaluate_afresh():
     method = jn.chain(jn.newton(), jn.scale(0.5))
-    found = jn.minimize(distance, [0, 0], method, max_steps=2)
+    found = jn.minimize(distance, [0, 0], method, max_steps=2, polish=False)
     np.testing.assert_allclose(found.params, 2.25, rtol=1e-6)
     assert found.value == pytest.approx(2 * 0.75**2, rel=1e-5)
 
@@ -162,16 +206,11 @@ def test_a_link_after_the_line_search_makes_the_next_step_evaluate_afresh():
 
 @pytest.mark.parametrize("optimizer", [jn.adam(0.05), optax.sgd(0.1), optax.lbfgs()])
 def test_any_optimizer_is_a_method(optimizer):
-    for name, start, value in ("distance", [0, 0], 0), ("well", [1, 0], -0.5):
-        found = jn.minimize(
-            any_function, start, optimizer, (np.int32(list(FUNCTIONS).index(name)), 1.0, 0.0)
-        )
-        assert found.success
-        assert found.value == pytest.approx(value, abs=1e-7)
+    check(solve(optimizer, "distance", [0, 0]), 3, rtol=2e-5)
 
 
 def test_a_diverging_optimizer_returns_the_best_point_seen():
-    found = jn.minimize(distance, [0, 0], jn.sgd(2.0))
+    found = jn.minimize(distance, [0, 0], jn.sgd(2.0), polish=False)
     assert found.status is Status.NON_FINITE
     assert (found.value, *found.params) == (18, 0, 0)
 

@@ -20,17 +20,20 @@ from tests.solvers.problems import PROBLEMS, at_a_minimum, sum_of_squares
 def test_hard_published_problems(residuals, dtype):
     with jax.enable_x64(dtype == np.float64):
         found = jn.minimize(sum_of_squares, PROBLEMS[residuals][0], args=residuals)
-    assert found.success or dtype == np.float32
-    assert not found.success or at_a_minimum(found.value, residuals, dtype)
+    assert found.success
+    assert at_a_minimum(found.value, residuals, dtype)
 
 
-@pytest.mark.parametrize(
-    ("residuals", "method"),
-    [(problems.meyer, jn.steepest_descent()), (problems.watson, jn.newton())],
-)
-def test_creeping_along_a_valley_that_float32_cannot_resolve_is_no_success(residuals, method):
-    found = jn.minimize(sum_of_squares, PROBLEMS[residuals][0], method, residuals)
-    assert not found.success or at_a_minimum(found.value, residuals, np.float32)
+def test_creeping_along_a_valley_is_no_success_until_polishing_finishes():
+    def solve(polish):
+        start, method = PROBLEMS[problems.meyer][0], jn.steepest_descent()
+        return jn.minimize(sum_of_squares, start, method, problems.meyer, polish=polish)
+
+    alone, helped = solve(False), solve(True)
+    assert alone.status in (jn.Status.STALLED, jn.Status.OUT_OF_STEPS)
+    assert 100 * helped.value < alone.value < 1e8  # it starts at 1.7e9
+    assert (alone.polish_steps, helped.status) == (0, jn.Status.SUCCESS)
+    assert at_a_minimum(helped.value, problems.meyer, np.float32)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
