@@ -162,7 +162,9 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
         lost = ~(trees.norm((here.x - x0) / units) < _FARTHEST) | ~jnp.isfinite(here.slopes).all()
         lost |= walk.steps_from_start >= _STEPS_PER_START * jnp.where(here.stationary, 2, 1)
         noise = jax.random.normal(jax.random.fold_in(key, walk.starts), x0.shape, x0.dtype)
-        anew = x0 + noise * units * 2 ** (walk.starts % 4) / (4 * x0.size**0.5)
+        # Curvature at the start may be an accident, so every other restart goes by the sizes.
+        spread = jnp.where((walk.starts % 2 == 1) & (x0 != 0), abs(x0), units)
+        anew = x0 + noise * spread * 2 ** (walk.starts // 2 % 4) / (4 * x0.size**0.5)
         step = _step(here, index, walk.trust)
         move = units * (step @ here.vectors)
         # Steps alone would never bring a variable to exactly 0.

@@ -45,6 +45,9 @@ class Progress(NamedTuple):
         """Whether the run has gone on for a long way without lowering f."""
         return (self.travel > (1 + DRIFT) * self.useful_travel).any()
 
+    def is_improved_by(self, here: Sample, decrease: jax.Array) -> jax.Array:
+        return (decrease < self.decrease / 2) | (here.value < self.value - here.noise)
+
     def after_step(self, here: Sample, there: Sample, tolerances: Tolerances) -> "Progress":
         travel = jnp.maximum(self.travel, abs(there.x - self.start.x))
         fall, descent, left = (
@@ -59,8 +62,8 @@ class Progress(NamedTuple):
 
     def after_round(self, there: Sample, certificate: Certificate, slow: jax.Array) -> "Progress":
         decrease = certificate.decrease
-        fell = (decrease < self.decrease / 2) | (there.value < self.value - there.noise)
-        stalled = (slow | certificate.stationary) & (~fell | jnp.isnan(decrease))
+        improved = self.is_improved_by(there, decrease) & ~jnp.isnan(decrease)
+        stalled = (slow | certificate.stationary) & ~improved
         stalls = jnp.where(stalled, self.stalls + 1, 0)
         return self._replace(value=there.value, decrease=decrease, stalls=stalls)
 
@@ -96,7 +99,7 @@ def _has_converged(
 ) -> jax.Array:
     """A large x or f makes much look negligible, so digits are gained for as long as they come."""
     short = (abs(certificate.step) <= tolerances.step * progress.travel).all()
-    improving = certificate.decrease < progress.decrease / 2
+    improving = progress.is_improved_by(here, certificate.decrease)
     invisible = certificate.decrease <= tolerances.noise * progress.history.descent(here)
     return short | (~improving & (invisible | (progress.stalls > 0)))
 
@@ -118,7 +121,7 @@ def _is_endless_valley(
     model, history = certificate.model, progress.history
     singular = model.singular & is_dense(here.x.size)
     unimportant = progress.travel <= model.scales * here.noise**0.5
-    far = abs(history.start.x) < tolerances.eps * abs(here.x)
+    far = abs(history.start.x) < tolerances.half_digits * abs(here.x)
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
     # Or it curves, and has narrowed until rounding the variables hides a visible share of f.
     narrow = certificate.resolution > tolerances.cancellation * abs(here.value)

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 
 import jaxopt_notes as jn
 from jaxopt_notes import Kind, Status
@@ -118,6 +119,21 @@ def test_the_budget_and_the_path():
     found = solve([3, 0], SUM, [CIRCLE], max_steps=100, record_path=True)
     np.testing.assert_array_equal(found.path[0], [3, 0])
     assert (found.path[int(found.steps) :] == found.params).all()
+
+
+def test_a_linear_program_whose_steps_meet_bound_after_bound(float64):
+    costs, amounts = np.random.default_rng(0).uniform(1, 9, 30), [600] * 5 + [500] * 6
+    sums = np.vstack([np.kron(np.eye(5), np.ones(6)), np.kron(np.ones(5), np.eye(6))])
+    found = jn.minimize(
+        lambda x: costs @ x,
+        np.zeros(30),
+        bounds=(0, None),
+        equalities=lambda x: sums @ x - np.array(amounts),
+    )
+    assert found.success
+    assert found.value == pytest.approx(
+        scipy.optimize.linprog(costs, None, None, sums, amounts).fun
+    )
 
 
 def test_a_large_problem_with_trees_of_constraints(float64):

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
+from jax.experimental.ode import odeint
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
 
 import jaxopt_notes as jn
 from jaxopt_notes import Kind, Status
@@ -123,6 +126,26 @@ def test_separated_classes_have_no_best_logit(seed, dtype):
         assert np.isnan(found.standard_errors).all()
 
 
+def test_a_softmax_has_a_best_fit_despite_its_symmetry_unless_a_class_is_separated(dtype):
+    def softmax(w, x):
+        return jax.nn.log_softmax(x @ w[1:] + w[0])[np.arange(150), species]
+
+    flowers, species = load_iris(return_X_y=True)
+    exact = LogisticRegression(C=1e12, tol=1e-10).fit(flowers[:, 1:2], species)
+    found = jn.maximum_likelihood(softmax, np.zeros((2, 3)), flowers[:, 1:2])
+    assert found.success
+    np.testing.assert_allclose(found.params[1] - found.params[1].mean(), exact.coef_[:, 0], 1e-3)
+    assert abs(found.params).max() < 20  # it has not wandered along the symmetry
+    assert jn.maximum_likelihood(softmax, np.zeros((5, 3)), flowers).status is Status.PLATEAU
+
+
+@pytest.mark.parametrize("start", [[10, 5], [0, 0]])
+def test_a_saturating_curve_fitted_to_one_that_is_not_has_no_best_fit(start, dtype):
+    t = np.linspace(1, 10, 30, dtype=dtype)
+    found = jn.least_squares(lambda p: p[0] * t / (p[1] + t) - t - t * t / 50, start)
+    assert found.status is Status.PLATEAU
+
+
 ONE_VARIABLE = {
     "tail": (lambda x: jnp.exp(-x), 0, Status.PLATEAU),
     "raised tail": (lambda x: 1 + jnp.exp(-x), 0, Status.PLATEAU),
@@ -177,20 +200,56 @@ def test_a_cluster_that_is_free_to_move_and_turn(atoms, dtype):
         assert abs(values[:6]).max() < 0.01 < values[6]
 
 
-@pytest.mark.parametrize("power", [0.7, 1.6])
-def test_a_dose_of_zero_whose_derivatives_are_nan(power, dtype):
-    def hill(x, a, b, n):
-        return a / (1 + (x / b) ** n)
+def hill(x, a, b, n):
+    return a / (1 + (x / b) ** n)
 
+
+def doses(power):
+    """Data with a dose of 0, at which derivatives are NaN; and SciPy's fit and errors."""
     x = np.array([0, 0.1, 0.3, 1, 3, 10, 30, 100])
     y = hill(x, 100, 4, power) + np.random.default_rng(0).standard_normal(8)
     exact, covariance = scipy.optimize.curve_fit(hill, x, y, [90, 1, 1], xtol=1e-14, ftol=1e-14)
-    data = x.astype(dtype), y.astype(dtype)
-    fit = jn.least_squares(lambda p, x, y: hill(x, *p) - y, [90, 1, 1], data)
-    np.testing.assert_allclose(fit.standard_errors, np.diag(covariance) ** 0.5, rtol=1e-3)
-    for found in fit, jn.minimize(lambda p: ((hill(x, *p) - y) ** 2).sum(), [90, 1, 1]):
+    return (x, y), exact, np.diag(covariance) ** 0.5
+
+
+@pytest.mark.parametrize("how", ["eagerly", "under jit"])
+def test_a_fit_whose_derivatives_are_nan(how):
+    def fit(data):
+        return jn.least_squares(lambda p, x, y: hill(x, *p) - y, [90, 1, 1], data)
+
+    fit = fit if how == "eagerly" else jax.jit(fit)
+    for data, exact, errors in map(doses, (0.7, 1.6)):
+        found = fit(data)
         assert found.success
         np.testing.assert_allclose(found.params, exact, rtol=1e-3)
+        np.testing.assert_allclose(found.standard_errors, errors, rtol=1e-3)
+
+
+def test_a_likelihood_whose_derivatives_are_nan(float64):
+    data, exact, _ = doses(0.7)
+    found = jn.maximum_likelihood(lambda p, x, y: -((hill(x, *p) - y) ** 2), [90, 1, 1], data)
+    assert found.success
+    assert np.isfinite(found.standard_errors).all()
+    np.testing.assert_allclose(found.params, exact, rtol=1e-6)
+
+
+def test_standard_errors_through_an_ode_with_parameters_of_many_sizes(float64):
+    t, true = np.linspace(0, 200, 21), np.array([100, 0.02, 0.004])
+
+    def closed_form(p):
+        return p[0] * p[1] / (p[1] - p[2]) * (jnp.exp(-p[2] * t) - jnp.exp(-p[1] * t))
+
+    def integrated(p):
+        def rates(z, _, p):
+            return jnp.array([-p[1] * z[0], p[1] * z[0] - p[2] * z[1]])
+
+        return odeint(rates, jnp.array([p[0], 0]), t, p, rtol=1e-10, atol=1e-10)[:, 1]
+
+    y = closed_form(true) + np.random.default_rng(0).standard_normal(t.size)
+    found = jn.maximum_likelihood(lambda p: -((integrated(p) - y) ** 2) / 2, 1.1 * true)
+    hessian = jax.hessian(lambda p: ((closed_form(p) - y) ** 2).sum() / 2)(found.params)
+    assert found.success
+    np.testing.assert_allclose(found.standard_errors, np.diag(np.linalg.inv(hessian)) ** 0.5, 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
