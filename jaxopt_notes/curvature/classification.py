@@ -1,6 +1,7 @@
 """Is this point a minimum, a saddle, or neither?"""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,21 @@ from jax.sharding import Mesh
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import MAX_BYTES, Seed
 from jaxopt_notes._core.select import Selection
-from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._core.trees import Tree, choose
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import evidence
+from jaxopt_notes.curvature.certify import certify
 from jaxopt_notes.curvature.critical import Kind, Point
+from jaxopt_notes.curvature.evidence import Extremes
 from jaxopt_notes.curvature.operators import Method, takes_dense_path
-
-_DENSE_UP_TO = 1024  # further than for eigenpairs, since the dense path always has a verdict
+from jaxopt_notes.curvature.probing import Sample
+from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, UNEVEN, Tolerances
+from jaxopt_notes.linalg import newton
+from jaxopt_notes.linalg.dense import QUICK, THOROUGH, matrix_of
+from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.linalg.lanczos import Product
+from jaxopt_notes.linalg.newton import NewtonSystem
 
 
 def classify(
@@ -37,12 +45,12 @@ def classify(
 ) -> Point:
     """Tell a minimum from a saddle by the Hessian's eigenvalues. Arguments are as for ``hessian``.
 
-    Multiplying the loss by a positive constant does not change the verdict.
+    The verdict does not depend on the units of the loss, or of any parameter.
 
     Args:
         gradient_tolerance: The gradient norm up to which a point is stationary. By default the
-            Newton step decides: it must be shorter than 1e-3 in float32, or 6e-6 in float64, plus
-            a share of ‖params‖ for rounding.
+            Newton step decides: it must be below 2e-5 of each parameter in float32, or 1e-6 in
+            float64, or gain less than the rounding of the loss.
         curvature_tolerance: The size up to which an eigenvalue is 0. By default it covers the
             rounding error, and what the eigenvalue changes by along the Newton step.
         method: "dense" is exact and is used up to 1,024 parameters. "lanczos" is matrix-free,
@@ -56,15 +64,52 @@ def classify(
       Next: escape() steps down the negative curvature; then train on.
     """
     objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
-    given = {"gradient_tolerance": gradient_tolerance, "curvature_tolerance": curvature_tolerance}
+    given = {"gradient": gradient_tolerance, "curvature": curvature_tolerance}
     return report(
         objective,
         checks.as_key("seed", seed),
-        is_dense=takes_dense_path(objective, method, _DENSE_UP_TO, max_bytes),
+        is_dense=takes_dense_path(objective, method, THOROUGH, max_bytes),
         max_products=checks.count("max_products", max_products),
         max_bytes=int(max_bytes),
-        **{name: checks.non_negative(name, x) for name, x in given.items() if x is not None},
+        **{k: checks.non_negative(f"{k}_tolerance", x) for k, x in given.items() if x is not None},
     )
+
+
+class _Setting(NamedTuple):
+    """A point, and the means of looking at its Hessian."""
+
+    objective: Objective
+    here: Sample
+    product: Product
+    matrix: jax.Array | None  # on the dense path
+    tolerances: Tolerances
+    budget: tuple[int, int, jax.Array]  # products, bytes and a random key
+
+
+class _FirstOrder(NamedTuple):
+    """What the certificate says."""
+
+    stationary: jax.Array
+    falls: jax.Array
+    step: jax.Array
+    scales: jax.Array
+    products: jax.Array
+
+
+class _SecondOrder(NamedTuple):
+    """What one look at the spectrum shows, in the user's units."""
+
+    code: jax.Array
+    miss_probability: jax.Array
+    ends: jax.Array
+    direction: jax.Array
+    zero: jax.Array
+    signs: jax.Array  # how many eigenvalues are negative, and how many positive
+    products: jax.Array
+
+    @property
+    def is_decided(self) -> jax.Array:
+        return self.code < Kind.DEGENERATE.value
 
 
 @analysis
@@ -74,72 +119,147 @@ def report(
     is_dense: bool = True,
     max_products: int = 0,
     max_bytes: int = 0,
-    gradient_tolerance: Any = None,
-    curvature_tolerance: Any = None,
+    **limits: Any,
 ) -> Point:
-    x = objective.point
-    local = objective.at(x)
-    standard = evidence.Standard.at(x, objective.eps, curvature_tolerance)
-    slope = trees.norm(local.gradient)
+    """``limits`` are the user's own tolerances."""
+    x, (value, gradient, product, _) = objective.point, objective.at(objective.point)
+    matrix = matrix_of(product, x) if is_dense else None
+    product = product if matrix is None else lambda v: v @ matrix
+    tolerances = Tolerances.for_judging(x, eps=objective.eps)._replace(**limits)
+    budget = max_products, max_bytes, key
+    setting = _Setting(objective, Sample(x, value, gradient), product, matrix, tolerances, budget)
 
-    def is_moving(scale: jax.Array) -> jax.Array:
-        return slope > (
-            scale * standard.radius if gradient_tolerance is None else gradient_tolerance
-        )
+    ones, slope = jnp.ones_like(x), trees.norm(gradient)
+    plain = _extremes(setting, ones, partial(_is_steep, setting))
+    first = _first_order(setting, plain)
+    second = _second_order(setting, first, plain, ones)
+    if tolerances.curvature is None and (is_dense or max_products > QUICK):
+        second = _with_scaled_variables(setting, first, second)
+    moving = ~first.stationary | (first.falls & (second.code == Kind.MINIMUM))  # as at a kink
+    if tolerances.gradient is not None:
+        moving = slope > tolerances.gradient
 
-    if is_dense:
-        found = evidence.from_matrix(local, standard, key)
-    else:
-        found = evidence.from_products(local, standard, is_moving, max_products, max_bytes, key)
-
-    near = trees.norm(found.newton_step) <= standard.radius
-    stationary = near if gradient_tolerance is None else slope <= gradient_tolerance
-    zero = jnp.full(2, found.zero)
-    if curvature_tolerance is None:
-        zero += jax.lax.cond(
-            near & (slope > 0),
-            lambda: _drift(objective, x, local.gradient, found),
-            lambda: jnp.zeros_like(zero),
-        )
-    kind, doubt = evidence.verdict(found.ends, found.settled, zero, found.doubt)
-
-    finite = trees.all_finite((local.value, slope, found.ends))
-    smallest, largest = jnp.where(finite, found.ends, jnp.nan)
-    uphill = found.vectors[0] @ local.gradient > 0
-    direction = jnp.where(finite, jnp.where(uphill, -1, 1) * found.vectors[0], jnp.nan)
-    spectrum = found.spectrum
+    finite = trees.all_finite((value, slope, second.ends))
+    smallest, largest = jnp.where(finite, second.ends, jnp.nan)
+    direction = jnp.where(second.direction @ gradient > 0, -1, 1) * second.direction
     return Point(
-        code=jnp.select([~finite, ~stationary], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], kind),
-        value=local.value,
+        code=jnp.select([~finite, moving], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], second.code),
+        value=value,
         gradient_norm=slope,
         smallest=smallest,
         largest=largest,
-        direction=objective.tree(direction),
-        tolerance=zero[0],
-        confidence=jnp.select([~finite, ~stationary], [0, 1], 1 - doubt),
-        products=found.products,
-        index=None if spectrum is None else (spectrum < -zero[0]).sum(),
-        positive_share=None if spectrum is None else (spectrum > zero[1]).mean(),
+        direction=objective.tree(jnp.where(finite, direction, jnp.nan)),
+        tolerance=second.zero,
+        confidence=jnp.select([~finite, moving], [0, 1], 1 - second.miss_probability),
+        products=jnp.int32(x.size) if is_dense else first.products + second.products,
+        index=second.signs[0] if is_dense else None,
+        positive_share=second.signs[1] / x.size if is_dense else None,
     )
 
 
-def _drift(
-    objective: Objective, x: jax.Array, gradient: jax.Array, found: evidence.Evidence
-) -> jax.Array:
+def _is_steep(setting: _Setting, scale: jax.Array) -> jax.Array:
+    """Whether the gradient is too large for any Hessian of about that norm."""
+    (x, value, gradient), tolerances = setting.here, setting.tolerances
+    if tolerances.gradient is not None:
+        return trees.norm(gradient) > tolerances.gradient
+    by_step = scale * tolerances.step * trees.norm(x)
+    by_decrease = jnp.sqrt(scale) * jnp.sqrt(tolerances.decrease * abs(value))
+    return trees.norm(gradient) > ROUNDING * (by_step + by_decrease)
+
+
+def _extremes(setting: _Setting, units: jax.Array, is_steep: Any) -> Extremes:
+    """Of the Hessian in those units of the variables."""
+    _, here, product, matrix, tolerances, budget = setting
+    if matrix is not None:
+        return evidence.from_matrix(matrix * units * units[:, None], tolerances, budget[2])
+    return evidence.from_products(
+        lambda v: units * product(units * v), here.gradient, tolerances, is_steep, *budget
+    )
+
+
+def _first_order(setting: _Setting, plain: Extremes) -> _FirstOrder:
+    objective, here, product, matrix, tolerances, _ = setting
+
+    def certified() -> _FirstOrder:
+        system = NewtonSystem(product, here.gradient, here.x)
+        model = newton.solve(system, tolerances.eps, "damped", dense=matrix is not None)
+        found = certify(lambda x: Sample(x, *objective.at(x)[:2]), here, system, model, tolerances)
+        return _FirstOrder(
+            found.stationary, found.falls, model.damped, model.scales, model.products
+        )
+
+    # A steep slope needs no more products, and nor does an exact saddle.
+    level, zeros = ~here.gradient.any(), jnp.zeros_like(here.x)
+    saddle = (plain.ends[0] < -plain.zero) & (plain.ends[1] > plain.zero)
+    clear = _is_steep(setting, abs(plain.ends).max()) | (level & saddle & (matrix is None))
+    obvious = _FirstOrder(level, jnp.array(False), zeros, zeros, jnp.int32(0))
+    return jax.lax.cond(clear, lambda: obvious, certified)
+
+
+def _second_order(
+    setting: _Setting, first: _FirstOrder, found: Extremes, units: jax.Array
+) -> _SecondOrder:
+    zero = jnp.full(2, found.zero)
+    if setting.tolerances.curvature is None:
+        zero += jax.lax.cond(
+            first.stationary & setting.here.gradient.any(),
+            lambda: _drift(setting, first.step, found, units),
+            lambda: jnp.zeros_like(zero),
+        )
+    code, chance = evidence.verdict(found.ends, found.settled, zero, found.miss_probability)
+    lengths = trees.nonzero(jax.vmap(trees.norm)(found.vectors * units))
+    values = found.ends if found.spectrum is None else found.spectrum
+    return _SecondOrder(
+        code=code,
+        miss_probability=chance,
+        ends=found.ends / lengths / lengths,
+        direction=found.vectors[0] * units / lengths[0],
+        zero=zero[0] / lengths[0] / lengths[0],
+        signs=jnp.stack([(values < -zero[0]).sum(), (values > zero[1]).sum()]),
+        products=found.products,
+    )
+
+
+def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _SecondOrder) -> Any:
+    """Curvature that is lost beside the largest may show once the variables are scaled.
+
+    Scaling keeps the signs of the eigenvalues (Sylvester), so either look may reveal one.
+    """
+    scales = first.scales
+
+    def combined() -> _SecondOrder:
+        scaled = _second_order(setting, first, _extremes(setting, scales, lambda _: False), scales)
+        # Scaling also magnifies the curvature beside a flat point, where a probe finds a way down.
+        undecided = ~plain.is_decided & ~(first.falls & (scaled.code == Kind.MINIMUM))
+        doubtful = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
+        corrected = doubtful & undecided & scaled.is_decided
+        return choose(corrected[0], scaled, plain)._replace(
+            code=jnp.where(undecided, scaled.code, plain.code),
+            miss_probability=jnp.where(undecided, scaled.miss_probability, plain.miss_probability),
+            ends=jnp.where(corrected, scaled.ends, plain.ends),
+            signs=jnp.maximum(plain.signs, scaled.signs),
+            products=plain.products + scaled.products,
+        )
+
+    uneven = scales.max() > UNEVEN * jnp.where(scales > 0, scales, jnp.inf).min()
+    wanted = ~plain.is_decided | (setting.matrix is not None)  # which also counts the signs
+    return jax.lax.cond(first.stationary & uneven & wanted, combined, lambda: plain)
+
+
+def _drift(setting: _Setting, step: jax.Array, found: Extremes, units: jax.Array) -> jax.Array:
     """How far each extreme eigenvalue may be from its value at the critical point itself.
 
     Just beside the flat point of x³ the curvature is positive, yet there is no minimum. A Newton
     step shows that: it halves the curvature, and the steps after it would add as much again.
     """
+    x, _, gradient = setting.here
 
     def curvature_there(end: tuple[jax.Array, jax.Array]) -> jax.Array:
         value, vector = end
-        # The Newton step is held back along faint curvature; here it has to go the whole way.
-        missing = jnp.where(
-            abs(value) > found.zero, -(vector @ gradient) / value - vector @ step, 0
-        )
-        return vector @ objective.at(x + step + missing * vector).product(vector)
+        # The step is damped along faint curvature; here it has to go the whole way.
+        missing = -(units * vector) @ gradient / value - vector @ (step / trees.nonzero(units))
+        there = x + step + jnp.where(abs(value) > found.zero, missing, 0) * units * vector
+        return units * vector @ setting.objective.at(there).product(units * vector)
 
-    step = found.newton_step
     change = abs(jax.lax.map(curvature_there, (found.ends, found.vectors)) - found.ends)
-    return jnp.where(change > found.zero, 4 * change, 0)
+    return jnp.where(change > found.zero, REMAINING_STEPS * change, 0)

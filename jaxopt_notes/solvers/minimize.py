@@ -13,13 +13,14 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.mending import may_need_mending
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.linalg.dense import is_dense
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained import augmented
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.implicit import as_root, detached
-from jaxopt_notes.solvers.inspection import DENSE_UP_TO
 from jaxopt_notes.solvers.methods.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.methods.recipes import LBFGS, bfgs, newton
 from jaxopt_notes.solvers.regions import Box, Proximal, Region
@@ -31,6 +32,7 @@ from jaxopt_notes.transforms.value import Link, rule_of
 MAX_STEPS = 5000
 _BFGS, _NEWTON, _PROXIMAL = bfgs(), newton(), proximal_gradient()
 _BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
+_NEWTON_STEPS_PER_ROUND = 50  # beyond that, steps on the KKT system do better
 
 
 def options(
@@ -63,19 +65,21 @@ def minimize(
     max_steps: int = MAX_STEPS,
     tolerance: float | None = None,
     escape_saddles: bool = True,
+    polish: bool = True,
     record_path: bool = False,
 ) -> Result:
     """Find a local minimum of ``f(params, *args)``, starting from the pytree ``x0``.
 
-    When the method slows down, the point is judged by its Newton step, which also finishes the
-    job. Success means that this step is negligible, that the constraints hold, and that no negative
-    curvature was found. It works under ``jit`` and ``vmap``, and the solution has derivatives with
+    When the method slows down, the point is judged as ``classify`` and ``check_kkt`` judge one.
+    Success means that its Newton step is negligible, that the constraints hold, and that no way
+    down was found. It works under ``jit`` and ``vmap``, and the solution has derivatives with
     respect to ``args``, the bounds and the penalty's strength.
 
     Args:
         method: Any method or first-order optimizer. The default is ``lbfgs()``; ``bfgs()`` for up
-            to 10 free parameters; ``newton()`` for up to 64 with equalities or inequalities; and
-            ``proximal_gradient()``, and no other, for a penalty or a projection.
+            to 10 free parameters; ``newton()`` for all but large constrained problems; and
+            ``proximal_gradient()``, and no other, for a penalty or a projection. A default method
+            works in variables that are scaled to equal curvature at the start.
         bounds: ``(lower, upper)``, each a number or a tree like the parameters, with infinity or
             ``None`` for no bound. No function is evaluated outside them.
         equalities: A function h(params, *args) whose values must be 0, or a list of such.
@@ -87,8 +91,10 @@ def minimize(
             ``f(params, batch, *args)`` over all rows. Constraints take no batch.
         only: Path patterns for the leaves to vary. The others stay as they are.
         tolerance: For the Newton step relative to each parameter, before that step is taken. The
-            default is the root of the precision.
+            default is 1.5e-8 in float64 and 2e-5 in float32.
         escape_saddles: Whether to look for negative curvature at the end, step off, and go on.
+        polish: Whether Newton steps, and steps off a saddle, may help the method. Without them
+            only the method moves the point, as a comparison of methods needs.
         record_path: Whether to keep every point in ``result.path``.
 
     >>> found = jn.minimize(lambda p: 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2, [-1.2, 1])
@@ -101,20 +107,37 @@ def minimize(
     objective = Objective.of(f, x0, data, batch_size, args=args, only=only, mesh=mesh)
     region, given = bounded(objective, bounds, x0), Given.of(equalities, inequalities)
     chosen = options(objective, max_steps, tolerance, escape_saddles, record_path)
+    chosen = chosen._replace(polish=bool(polish), equilibrate=method is None)
     check_proximal(penalty, projection)
     if penalty is not None or projection is not None:
         _check_combination(region, given, method, penalty)
         method, region = _PROXIMAL, Proximal.of(penalty, projection, objective.coordinates, region)
-    method = (
-        _default(objective, region, given)
-        if method is None
-        else traced_method(method, objective.params)
-    )
+    if method is not None:
+        method = traced_method(method, objective.params)
     if given:
-        return whole(
-            objective, _constrained(objective, region, given.traced(objective), method, chosen)
-        )
-    return whole(objective, _minimize(objective, region, method, chosen))
+        traced = given.traced(objective)
+        return solved(_constrained, objective, region, method, traced, chosen=chosen)
+    method = _default(objective, region) if method is None else method
+    return solved(_minimize, objective, region, method, chosen=chosen)
+
+
+def solved(
+    solver: Callable[..., Result], objective: Objective, *args: Any, chosen: loop.Options
+) -> Result:
+    """The user's result, with derivatives mended where they are NaN and the function is not.
+
+    That is slow to compile, so it waits for a failure. Under ``jit``, where none can be seen, the
+    function's operations decide.
+    """
+    found = solver(objective, *args, chosen)
+    if trees.is_traced(found):
+        functions = [x.terms for x in (objective, *args) if isinstance(x, Objective)]
+        mend = any(may_need_mending(fn, objective.point) for fn in functions)
+    else:
+        mend = found.status is Status.NON_FINITE and bool(jnp.isfinite(found.value))
+    if mend and is_dense(objective.size):
+        found = solver(objective, *args, chosen._replace(mend=True))
+    return whole(objective, found)
 
 
 def traced_method(method: Link, params: Tree) -> Link:
@@ -122,11 +145,8 @@ def traced_method(method: Link, params: Tree) -> Link:
         return traced_link(method, params)
 
 
-def _default(objective: Objective, region: Region, given: Given) -> Link:
-    size = objective.size
-    if given and size <= DENSE_UP_TO:
-        return _NEWTON
-    return _BFGS if not isinstance(region, Box) and size <= _BFGS_UP_TO else LBFGS
+def _default(objective: Objective, region: Region) -> Link:
+    return _BFGS if not isinstance(region, Box) and objective.size <= _BFGS_UP_TO else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:
@@ -177,12 +197,16 @@ def run(
 
 @analysis
 def _constrained(
-    objective: Objective, region: Region, given: Objective, method: Link, chosen: loop.Options
+    objective: Objective, region: Region, method: Any, given: Objective, chosen: loop.Options
 ) -> Result:
     constraints, size = Constraints.of(objective, region, given), objective.size
     if not constraints.equal.size:
         raise ValueError("the equalities and inequalities return no values")
-    outcome, y = detached(lambda: augmented.solve(constraints, rule_of(method), chosen))
+    steps = chosen.max_steps
+    if method is None and constraints.is_dense and is_dense(size, constraints.products):
+        method, steps = _NEWTON, _NEWTON_STEPS_PER_ROUND if chosen.polish else steps
+    rule = rule_of(method or LBFGS)
+    outcome, y = detached(lambda: augmented.solve(constraints, rule, chosen, steps))
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
         saddle = constraints.saddle_function((found[size:] > 0) | constraints.equal)
@@ -215,6 +239,7 @@ def _result(
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
         value = f(objective.coordinates.flat(params))  # rounding has moved the point
     else:
-        value = trees.valued(f(x), outcome.best.value)
+        value = trees.straight_through(f(x), outcome.best.value)
     path = jax.vmap(objective.coordinates.tree)(outcome.path) if len(outcome.path) else None
-    return Result(code, params, value, outcome.steps, outcome.evaluations, path)
+    counts = outcome.steps, outcome.evaluations
+    return Result(code, params, value, *counts, path, polish_steps=outcome.polish_steps)

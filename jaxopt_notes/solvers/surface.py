@@ -10,29 +10,11 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.derivatives import second_order
+from jaxopt_notes._objective.mending import mended
+from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.linalg.lanczos import Product
-from jaxopt_notes.solvers.regions import Function, NewtonSystem, Region
+from jaxopt_notes.solvers.regions import Function, Region
 from jaxopt_notes.transforms.rules import Landing, Role, Rule
-
-
-class Sample(NamedTuple):
-    x: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-
-    @property
-    def finite(self) -> jax.Array:
-        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
-
-    @property
-    def noise(self) -> jax.Array:
-        """A change in the value that may be rounding error."""
-        return 8 * jnp.finfo(self.x.dtype).eps * abs(self.value)
-
-    @property
-    def blur(self) -> jax.Array:
-        """One that may be rounding error if terms cancel inside the function."""
-        return float(jnp.finfo(self.x.dtype).eps) ** (2 / 3) * abs(self.value)
 
 
 class Surface(NamedTuple):
@@ -42,10 +24,10 @@ class Surface(NamedTuple):
 
     def sample(self, x: jax.Array) -> Sample:
         """At the nearest point of the region. The value includes the penalty, the gradient not."""
-        x = self.region.enter(x)
+        x = self.region.project(x)
         value, gradient = jax.value_and_grad(self.value)(x)
         value = trees.plus(value.astype(x.dtype), self.region.penalty(x))
-        return Sample(x, value, self.region.felt(x, gradient))
+        return Sample(x, value, self.region.projected_gradient(x, gradient))
 
     def scaled(self, root: jax.Array) -> "Surface":
         """The surface times ``root`` squared."""
@@ -56,18 +38,23 @@ class Surface(NamedTuple):
             self.region.scaled(root * root),
         )
 
+    def mended(self) -> "Surface":
+        """With differences in place of derivatives that are not finite."""
+        residuals = self.residuals and mended(self.residuals, orders=1)
+        return Surface(mended(self.value, self.region.inset), residuals, self.region)
+
+    def in_units(self, units: jax.Array) -> "Surface":
+        """The surface as a function of x / units. It is for methods that need no residuals."""
+        return Surface(lambda z: self.value(units * z), region=self.region.in_units(units))
+
     def derivatives(self, x: jax.Array) -> tuple[jax.Array, Product, float]:
         """The gradient, products with the Hessian, and their relative error."""
         return second_order(self.value, x, self.region.inset)[1:]
 
-    def newton_system(self, x: jax.Array, interior: Any = False) -> tuple[NewtonSystem, float]:
-        gradient, hessian, eps = self.derivatives(x)
-        return self.region.newton_system(x, gradient, hessian, interior), eps
-
     def curvature(self, here: Sample) -> tuple[Product, float]:
         """Products with the Hessian in the variables that are free to move, and their error."""
-        system, eps = self.newton_system(here.x)
-        return system.product, eps
+        gradient, hessian, eps = self.derivatives(here.x)
+        return self.region.newton_system(here.x, gradient, hessian, False).product, eps
 
 
 class OverTrees(NamedTuple):

@@ -14,14 +14,13 @@ from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.batches import Batches
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective
-from jaxopt_notes.linalg.dense import column_lengths
-from jaxopt_notes.linalg.lanczos import irregular
-from jaxopt_notes.solvers.inspection import DENSE_UP_TO
+from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg.dense import QUICK, THOROUGH, is_dense
+from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
-
-_PROBES = 8
 
 Constraint = Callable[..., Tree] | list[Callable[..., Tree]] | None
 """A function of ``(params, *args)`` that returns numbers in any tree; or a list of them."""
@@ -68,6 +67,7 @@ class Constraints(NamedTuple):
 
     objective: Objective
     region: Region  # a box if there are bounds
+    f: Function
     values: Function
     equal: np.ndarray  # which entries are equalities
     coordinates: Coordinates  # of the constraints' values, and so of their multipliers
@@ -83,11 +83,12 @@ class Constraints(NamedTuple):
             raise TypeError("constraints must be real; return the real and imaginary parts apart")
         coordinates = Coordinates(each(lambda leaf: np.zeros(leaf.shape, x0.dtype), shapes))
         sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
+        equal = np.repeat([True, False], sizes)
 
         def values(x: jax.Array) -> jax.Array:
             return coordinates.flat(output(x)).astype(x.dtype)
 
-        return cls(objective, region, values, np.repeat([True, False], sizes), coordinates)
+        return cls(objective, region, objective.value, values, equal, coordinates)
 
     @property
     def box(self) -> Box:
@@ -98,8 +99,22 @@ class Constraints(NamedTuple):
         given = multipliers.equalities, multipliers.inequalities
         return self.coordinates.flat(_shaped(given, self.coordinates.model))
 
+    def mended(self) -> "Constraints":
+        inset = self.region.inset
+        return self._replace(f=mended(self.f, inset), values=mended(self.values, inset))
+
+    @property
+    def products(self) -> int:
+        """About how many an iterative step takes: each constraint adds a stiff direction."""
+        return min(QUICK // 2 + 4 * self.equal.size, THOROUGH)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether to form the KKT matrix. That is done once for several steps."""
+        return is_dense(self.objective.size + self.equal.size, 2 * self.products + QUICK)
+
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.objective.value(x) + y @ self.values(x)
+        return self.f(x) + y @ self.values(x)
 
     def admissible(self, y: jax.Array) -> jax.Array:
         return jnp.where(self.equal | (y > 0), y, 0)
@@ -108,21 +123,19 @@ class Constraints(NamedTuple):
         """By how much each constraint is violated."""
         return abs(self.admissible(self.values(x)))
 
-    def reach(self, x: jax.Array, moves: jax.Array) -> jax.Array:
-        """How much each constraint changes if each variable moves that far (large x: roughly)."""
-        if x.size <= DENSE_UP_TO:
-            probes = jnp.eye(x.size, dtype=x.dtype)
-        else:
-            probes = irregular(jnp.tile(x, _PROBES)).reshape(_PROBES, -1) * (3 / _PROBES) ** 0.5
-        return column_lengths(jax.vmap(linearized(self.values, x)[1])(probes * moves))
-
-    def shortfall(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def violation(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """The excess; and for an inequality with a multiplier, also its slack."""
         return jnp.where(y > 0, abs(self.values(x)), self.excess(x))
 
-    def allowance(self, x: jax.Array, share: Any, extent: jax.Array) -> jax.Array:
-        """The shortfall that an error of that share of x, or of rounding, would explain."""
-        return self.reach(x, share * abs(x) + 16 * jnp.finfo(x.dtype).eps * extent)
+    def allowance(self, x: jax.Array, travel: jax.Array, tolerances: Tolerances) -> jax.Array:
+        """The violation that errors in a constraint's own variables would explain.
+
+        A variable that ends at 0 keeps a rounding error of the way that it came. The cap on that
+        way only keeps a far start from excusing anything.
+        """
+        way = jnp.minimum(travel, abs(x).max() + tolerances.eps * travel)
+        moves = tolerances.feasibility * abs(x) + tolerances.rounding * way
+        return row_lengths(linearized(self.values, x)[1], moves, dense=is_dense(x.size))
 
     def widened(self, box: Box) -> Box:
         """The bounds of a point (x, y)."""

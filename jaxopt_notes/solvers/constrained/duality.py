@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
@@ -145,18 +147,20 @@ def _dual_ascent(
     chosen: loop.Options,
 ) -> Result:
     constraints, x0 = Constraints.of(objective, region, given), objective.point
+    relaxed = jax.jit(partial(_relaxed, constraints))  # so that its many uses share one trace
 
     def negative(y: jax.Array) -> jax.Array:
-        found = _relaxed(constraints, y)
+        found = relaxed(y)
         return jnp.where(found.success, -found.value, jnp.inf)
 
     start = _no_multipliers(objective, given)
     signs = Box(jnp.where(constraints.equal, -np.inf, start), start + np.inf)
     _, dual = run(objective.with_model(start, {}), Surface(negative, region=signs), method, chosen)
-    primal = _relaxed(constraints, dual.params)
+    primal = relaxed(dual.params)
     x, y = primal.params, dual.params
-    allowed = constraints.allowance(x, chosen.accuracy(x), abs(jnp.append(x, x0)).max())
-    unmet = dual.success & (constraints.shortfall(x, y) > allowed).any()
+    tolerances = Tolerances.for_judging(x, chosen.tolerance)
+    allowed = tolerances.conflict * constraints.allowance(x, abs(x - x0), tolerances)
+    unmet = dual.success & (constraints.violation(x, y) > allowed).any()
     # A Lagrangian without a minimum says nothing about the problem itself.
     code = jnp.where(unmet | (primal.code == Status.UNBOUNDED), Status.STALLED, dual.code)
     code = jnp.where(dual.code == Status.UNBOUNDED, Status.INFEASIBLE, code)

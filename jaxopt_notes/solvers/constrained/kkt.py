@@ -14,16 +14,17 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import Kind
-from jaxopt_notes.linalg.dense import Columns, column_lengths, matrix_of
-from jaxopt_notes.linalg.eigen import ROUNDING, eigh
-from jaxopt_notes.linalg.lanczos import irregular
+from jaxopt_notes.curvature.probing import Sample
+from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, Tolerances
+from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths
+from jaxopt_notes.linalg.eigen import eigh
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
-from jaxopt_notes.solvers.methods.recipes import newton
+from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, certify_kkt
+from jaxopt_notes.solvers.methods import recipes
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.regions import Box, Region
 from jaxopt_notes.solvers.result import Multipliers
-from jaxopt_notes.solvers.surface import Surface
 
 _VERDICTS = {
     Kind.MINIMUM: "A constrained local minimum.",
@@ -99,8 +100,8 @@ def check_kkt(
 
     Args:
         multipliers: By default, those that come closest to making the point stationary.
-        tolerance: A condition holds if moving each variable by this share of max(|x|, 1) could
-            account for its error. The default is 1e-6 in float64 and 3e-4 in float32.
+        tolerance: A condition holds if moving each variable by this share of itself could
+            account for its error. The default is 1e-6 in float64 and 2e-5 in float32.
 
     >>> circle = lambda p: p @ p - 2
     >>> [jn.check_kkt(jnp.sum, p, equalities=circle).kind.name for p in ([-1, -1], [1, 1])]
@@ -118,6 +119,15 @@ class _Rows(NamedTuple):
     values: jax.Array
     jacobian: jax.Array
     equal: jax.Array
+    side: jax.Array  # for each variable: −1 if that is the lower bound, and else 1
+
+    @classmethod
+    def at(cls, constraints: Constraints, x: jax.Array) -> "_Rows":
+        lower, upper = constraints.box.bounds
+        side = jnp.where(lower - x >= x - upper, -1, 1).astype(x.dtype)
+        values = jnp.append(constraints.values(x), jnp.maximum(lower - x, x - upper))
+        jacobian = jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)])
+        return cls(values, jacobian, jnp.append(constraints.equal, lower == upper), side)
 
 
 @analysis
@@ -129,71 +139,76 @@ def _check(
     tolerance: Any,
 ) -> KKTReport:
     constraints, x = Constraints.of(objective, region, given), objective.point
-    box = constraints.box
-    count = constraints.equal.size
+    count, tolerances = constraints.equal.size, Tolerances.for_judging(x, tolerance)
     checks.matrix_fits(count + x.size, x.size, x.dtype, "the status of minimize() needs none")
-    if tolerance is None:
-        tolerance = max(1e-6, float(jnp.finfo(x.dtype).eps) ** 0.5)
-    side = jnp.where(box.lower - x >= x - box.upper, -1, 1).astype(x.dtype)
-    rows = _Rows(
-        jnp.append(constraints.values(x), jnp.maximum(box.lower - x, x - box.upper)),
-        jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)]),
-        jnp.append(constraints.equal, box.lower == box.upper),
-    )
-    moves = tolerance * jnp.maximum(abs(x), 1)
+    here = Sample(x, *jax.value_and_grad(objective.value)(x))
+    rows, scales = _Rows.at(constraints, x), Scales.at(constraints, x)
+    moves = _negligible_moves(here, scales, tolerances)
     slack = abs(rows.jacobian) @ moves
     active = rows.equal | (rows.values >= -slack)
-    gradient = jax.grad(objective.value)(x)
-
     if multipliers is None:
-        y = _estimated(gradient, rows, active, tolerance)
+        balanced = rows._replace(jacobian=rows.jacobian * scales.variables)
+        y = _estimated(here.gradient * scales.variables, balanced, active, tolerances.step)
     else:
         y = constraints.flat(multipliers)
-        pushes = -side * (gradient + y @ rows.jacobian[:count])
+        pushes = -rows.side * (here.gradient + y @ rows.jacobian[:count])
         y = jnp.append(y, jnp.where(active[count:], pushes, 0))
 
-    def hessian(x: jax.Array, y: jax.Array) -> jax.Array:
-        surface = Surface(lambda x: constraints.lagrangian(x, y[:count]), region=box)
-        return matrix_of(surface.derivatives(x)[1], x)
-
-    nearby = box.enter(x + 4 * moves * jnp.sign(irregular(x))), y * (1 + 4 * tolerance)
-    matrix, shaken = jax.lax.map(
-        lambda point: hessian(*point), jax.tree.map(lambda *p: jnp.stack(p), (x, y), nearby)
+    # Feasibility is a condition of its own, so the Newton step is taken along the constraints.
+    local = Linearization.at(constraints, x, y[:count], scales)._replace(values=0 * y[:count])
+    certificate, change = certify_kkt(
+        constraints, local, active[:count], ~active[count:], tolerances
     )
-    residual = abs(gradient + y @ rows.jacobian)
-    allowed = tolerance * (abs(gradient) + abs(y) @ abs(rows.jacobian)) + abs(matrix) @ moves
-    allowed += ROUNDING * jnp.finfo(x.dtype).eps * abs(gradient).max()
+    allowed = local.uncertainty(moves + abs(certificate.step), tolerances)
+    right_multipliers = (multipliers is None) | (abs(change @ local.jacobian) <= allowed).all()
     binding = (abs(y[:, None] * rows.jacobian) > allowed).any(1)
-    signed = jnp.where(rows.equal, 0, y)
+    mu, residual = jnp.where(rows.equal, 0, y), abs(here.gradient + y @ rows.jacobian)
     excess = jnp.where(rows.equal, abs(rows.values), jnp.maximum(rows.values, 0))
-    errors = residual, excess, jnp.maximum(-signed, 0), abs(jnp.where(signed, y * rows.values, 0))
-    passes = residual <= allowed, excess <= slack, ~binding | (signed >= 0), ~binding | active
-    holds = {name: passed.all() for name, passed in zip(_CONDITIONS, passes, strict=True)}
+    conditions = {
+        "stationarity": (residual, certificate.stationary & right_multipliers),
+        "primal_infeasibility": (excess, excess <= slack),
+        "dual_infeasibility": (jnp.maximum(-mu, 0), ~binding | (mu >= 0)),
+        "complementarity": (abs(jnp.where(mu, y * rows.values, 0)), ~binding | active),
+    }
+    holds = {name: passes.all() for name, (_, passes) in conditions.items()}
 
-    kind, curvature = _kind(matrix, shaken, rows, active, binding | rows.equal, signed * binding)
-    stationary = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
-    kind = jnp.where(stationary, kind, Kind.NOT_STATIONARY)
-    kind = jnp.where(
-        trees.all_finite((objective.value(x), residual, matrix)), kind, Kind.UNDETERMINED
-    )
-
-    parts = constraints.coordinates.tree(y[:count])
-    if isinstance(region, Box):
-        push = y[count:] * side
-        outward = jnp.where(rows.equal[count:], push, side) > 0
-        parts += tuple(
-            map(objective.coordinates.tree, (jnp.where(outward, 0, -push), push * outward))
-        )
-    worst = {name: error.max() for name, error in zip(_CONDITIONS, errors, strict=True)}
+    beyond = constraints.box.project(x + REMAINING_STEPS * certificate.step)
+    nearby = Linearization.at(constraints, beyond, local.y * (1 + 4 * tolerances.step), scales)
+    kind, curvature = _kind(local, nearby.hessian, rows, active, binding | rows.equal, mu * binding)
+    critical = holds["stationarity"] & holds["primal_infeasibility"] & holds["complementarity"]
+    kinked = certificate.falls & (kind == Kind.MINIMUM)
+    finite = trees.all_finite((here.value, residual, local.hessian))
     return KKTReport(
-        kind, holds=holds, curvature=curvature, multipliers=Multipliers(*parts), **worst
+        jnp.select([~finite, ~critical | kinked], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], kind),
+        holds=holds,
+        curvature=curvature,
+        multipliers=_as_trees(constraints, rows, y),
+        **{name: errors.max() for name, (errors, _) in conditions.items()},
     )
+
+
+def _negligible_moves(here: Sample, scales: Scales, tolerances: Tolerances) -> jax.Array:
+    """A variable at 0 has no size, but a rounding error of the way that changes f is nothing."""
+    slopes = jnp.maximum(abs(here.gradient), scales.objective / scales.variables)
+    way = jnp.minimum(abs(here.value) / slopes, scales.variables)
+    return tolerances.step * abs(here.x) + tolerances.rounding * way
+
+
+def _as_trees(constraints: Constraints, rows: _Rows, y: jax.Array) -> Multipliers:
+    count = constraints.equal.size
+    parts = constraints.coordinates.tree(y[:count])
+    if isinstance(constraints.region, Box):
+        push = y[count:] * rows.side
+        upward = jnp.where(rows.equal[count:], push, rows.side) > 0
+        sides = jnp.where(upward, 0, -push), push * upward
+        parts += tuple(map(constraints.objective.coordinates.tree, sides))
+    return Multipliers(*parts)
 
 
 def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: Any) -> jax.Array:
     """The least-squares multipliers. Where redundancy leaves a choice, those with μ ≥ 0."""
     matrix = (rows.jacobian * active[:, None]).T
-    columns = Columns.of(matrix)
+    columns = ScaledSVD.of(matrix)
     free = columns.solve(-gradient) * active
     factor = trees.reciprocal_scale(abs(gradient).max())
 
@@ -202,39 +217,45 @@ def _estimated(gradient: jax.Array, rows: _Rows, active: jax.Array, tolerance: A
 
     units = factor * columns.lengths
     bounds = jnp.where(rows.equal, -np.inf, 0), jnp.where(active, np.inf, 0)
-    signed = minimize(misfit, free * units, newton(), bounds=bounds, escape_saddles=False)
+    signed = minimize(misfit, free * units, recipes.newton(), bounds=bounds, escape_saddles=False)
     as_good = jnp.sqrt(signed.value) <= jnp.sqrt(misfit(free * units)) + tolerance
     return jnp.where(as_good, signed.params / units, free)
 
 
 def _kind(
-    hessian: jax.Array,
-    shaken: jax.Array,
+    local: Linearization,
+    nearby: jax.Array,
     rows: _Rows,
     active: jax.Array,
     binding: jax.Array,
     pushes: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The kind of a stationary point, and its least curvature. ``shaken`` is a Hessian nearby."""
-    normals = rows.jacobian / trees.nonzero(column_lengths(rows.jacobian.T))[:, None]
-    eps = jnp.finfo(hessian.dtype).eps
+    """The kind of a stationary point, and its least curvature. ``nearby`` is another Hessian."""
+    tolerances = Tolerances.for_judging(local.x)
 
-    def along(kept: jax.Array) -> tuple[jax.Array, ...]:
-        """The extreme curvatures that keep those constraints, the way down, and their error."""
-        columns = Columns.of(normals * kept[:, None], jnp.ones_like(hessian[0]))
-        tangent = columns.values <= eps**0.5
+    def along(kept: jax.Array, units: jax.Array) -> tuple[jax.Array, ...]:
+        """The extreme curvatures that keep those constraints, how the way down moves all the
+        constraints, and the error of the curvatures."""
+        hessian, other = (matrix * units * units[:, None] for matrix in (local.hessian, nearby))
+        normals = rows.jacobian * units
+        normals /= trees.nonzero(column_lengths(normals.T))[:, None]
+        columns = ScaledSVD.of(normals * kept[:, None], jnp.ones_like(hessian[0]))
+        tangent = columns.values <= tolerances.half_digits
         basis = columns.right * tangent[:, None]
         reduced = basis @ hessian @ basis.T
         # The mean lies between the extremes, so it can stand in for the other directions.
         values, vectors = eigh(reduced + jnp.diag(~tangent * jnp.trace(reduced) / tangent.sum()))
-        error = trees.norm(basis @ (shaken - hessian) @ basis.T)
-        error += ROUNDING * eps * abs(hessian).max()
+        error = trees.norm(basis @ (other - hessian) @ basis.T)
+        error += tolerances.rounding * abs(hessian).max()
         lowest = jnp.where(tangent.any(), values[0], jnp.inf)
-        return lowest, jnp.where(tangent.any(), values[-1], -jnp.inf), vectors[0] @ basis, error
+        highest = jnp.where(tangent.any(), values[-1], -jnp.inf)
+        return lowest, highest, normals @ (vectors[0] @ basis), error
 
-    lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active]))
-    leaving = normals @ ways[0] * active
-    is_open = (leaving <= eps**0.5).all() | (leaving >= -(eps**0.5)).all()
+    # The last case is in the user's units, for the report alone.
+    units = jnp.stack([local.units, local.units, jnp.ones_like(local.units)])
+    lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active, binding]), units)
+    leaving = ways[0] * active
+    is_open = jnp.minimum(leaving.max(), -leaving.min()) <= tolerances.half_digits
     down = lowest < -errors
     verdicts = {
         Kind.MINIMUM: (pushes >= 0).all() & (lowest[0] > errors[0]),
@@ -243,4 +264,4 @@ def _kind(
         Kind.SADDLE: down[1] | (down[0] & is_open),
         Kind.DEGENERATE: ~down[0],
     }
-    return jnp.select(list(verdicts.values()), list(verdicts), Kind.UNDETERMINED), lowest[0]
+    return jnp.select(list(verdicts.values()), list(verdicts), Kind.UNDETERMINED), lowest[2]

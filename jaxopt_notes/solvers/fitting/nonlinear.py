@@ -14,14 +14,15 @@ from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import any_tree
 from jaxopt_notes._objective.derivatives import jacobian_of
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.linalg.dense import Columns, Modes, matrix_of
-from jaxopt_notes.linalg.eigen import ROUNDING
+from jaxopt_notes.linalg.dense import ScaledSVD
 from jaxopt_notes.solvers import loop
+from jaxopt_notes.solvers.fitting.errors import deviations as hessian_deviations
+from jaxopt_notes.solvers.implicit import detached
 from jaxopt_notes.solvers.methods.line_search import strong_wolfe
 from jaxopt_notes.solvers.methods.recipes import LBFGS
 from jaxopt_notes.solvers.methods.trust_region import gauss_newton_direction, levenberg_marquardt
-from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, traced_method
-from jaxopt_notes.solvers.result import Result, whole
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, solved, traced_method
+from jaxopt_notes.solvers.result import Result
 from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms import chain
 from jaxopt_notes.transforms.value import Link
@@ -61,7 +62,7 @@ def least_squares(
         residuals, x0, data, batch_size, args=args, only=only, mesh=mesh, output=any_tree
     )
     chosen = options(objective, max_steps, tolerance, True, record_path)
-    return whole(objective, _least_squares(objective, _METHODS[method], chosen))
+    return solved(_least_squares, objective, _METHODS[method], chosen=chosen)
 
 
 def _check_fits(rows: int, x: jax.Array) -> None:
@@ -77,18 +78,23 @@ def _least_squares(objective: Objective, method: Link, chosen: loop.Options) -> 
         _check_fits(flat.size, x)
         return flat
 
-    def half_squares(x: jax.Array) -> jax.Array:
-        return jnp.square(residuals(x)).sum() / 2
-
-    x, found = run(objective, Surface(half_squares, residuals), method, chosen)
-    jacobian = jacobian_of(residuals, x)[1]
-    columns = Columns.of(jacobian)
+    surface = Surface(lambda x: jnp.square(residuals(x)).sum() / 2, residuals)
+    x, found = run(objective, surface, method, chosen)
+    jacobian = _derived(lambda s: jacobian_of(s.residuals, x)[1], surface, chosen)
+    columns = ScaledSVD.of(jacobian)
     spread = jnp.sqrt(2 * found.value / (len(jacobian) - columns.rank))
-    errors = objective.coordinates.tree(standard_errors(columns, spread))
-    return replace(found, standard_errors=errors, rank=columns.rank)
+    errors = jnp.where(found.success, standard_errors(columns, spread), jnp.nan)
+    return replace(found, standard_errors=objective.coordinates.tree(errors), rank=columns.rank)
 
 
-def standard_errors(columns: Columns, spread: jax.Array) -> jax.Array:
+def _derived(compute: Callable[[Any], jax.Array], surface: Surface, chosen: loop.Options) -> Any:
+    """Something from the surface's derivatives. Mended ones cannot be differentiated further."""
+    if not chosen.mend:
+        return compute(surface)
+    return trees.straight_through(compute(surface), detached(lambda: compute(surface.mended())))
+
+
+def standard_errors(columns: ScaledSVD, spread: jax.Array) -> jax.Array:
     deviations = columns.deviations()
     return jnp.where(jnp.isinf(deviations), jnp.inf, spread * deviations)
 
@@ -119,9 +125,9 @@ def maximum_likelihood(
     objective = Objective.of(
         log_likelihood, x0, data, batch_size, args=args, only=only, mesh=mesh, output=trees.total
     )
-    chosen = options(objective, max_steps, None, True, False)
+    chosen = options(objective, max_steps, None, True, False)._replace(equilibrate=method is None)
     method = LBFGS if method is None else traced_method(method, objective.params)
-    return whole(objective, _maximum_likelihood(objective, method, chosen))
+    return solved(_maximum_likelihood, objective, method, chosen=chosen)
 
 
 @analysis
@@ -132,10 +138,6 @@ def _maximum_likelihood(objective: Objective, method: Link, chosen: loop.Options
 
     surface = Surface(negative)
     x, found = run(objective, surface, method, chosen)
-    _, product, eps = surface.derivatives(x)
-    modes = Modes.of(matrix_of(product, x), eps)
-    firm, squares = modes.values > ROUNDING * modes.rounding, modes.vectors**2
-    variances = jnp.where(firm, 1 / modes.values, 0) @ squares
-    left_open = ~firm @ squares > eps**0.5 * squares.sum(0)
-    errors = jnp.where(found.success, jnp.where(left_open, jnp.inf, jnp.sqrt(variances)), jnp.nan)
+    deviations = _derived(lambda s: hessian_deviations(s, x), surface, chosen)
+    errors = jnp.where(found.success, deviations, jnp.nan)
     return replace(found, standard_errors=objective.coordinates.tree(errors))
