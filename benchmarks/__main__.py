@@ -13,6 +13,8 @@ SUITES = (
     "diagnosis",
     "losses",
     "curvature",
+    "spectra",
+    "pretrained",
     "solvers",
     "constraints",
     "accuracy",

@@ -17,7 +17,7 @@ import optax
 import jaxopt_notes as jn
 from benchmarks import bert
 from benchmarks.problems import classifier_loss, digits, mlp, mlp_logits
-from benchmarks.timing import cold_race, megabytes, race, row, seconds, table, versus
+from benchmarks.timing import cold_race, megabytes, memory, race, row, seconds, table, versus
 
 mlp_loss = classifier_loss(mlp_logits)
 adam = optax.adam(1e-3)
@@ -91,18 +91,13 @@ def leaves(counts=(4, 20, 200, 2000)):
         row(f"{count:,}", *versus(*cold), *versus(*race(*runs, rounds=3, warm_up=1)))
 
 
-def _memory(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
-
-
 def fine_tuning(train, dtype, only):
     """In a process of its own: the cold time, the warm time, and the peak memory with the model."""
-    data, before = bert.sentences(96), _memory("VmRSS")
+    data, before = bert.sentences(96), memory("VmRSS")
     params = bert.with_adapter(bert.load(dtype)) if only else bert.load(dtype)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
     run = functools.partial(train, bert.loss, params, data, 1, 8, only)
-    cold, peak = seconds(run), _memory("VmHWM") - before
+    cold, peak = seconds(run), memory("VmHWM") - before
     return cold, min(seconds(run) for _ in range(3)), peak
 
 

@@ -5,6 +5,7 @@ Other load on a machine only ever adds time, so each figure is the best of its r
 
 import gc
 import time
+from pathlib import Path
 
 import jax
 
@@ -68,3 +69,8 @@ def versus(ours, peer):
 
 def megabytes(size):
     return f"{size / 1e6:.1f} MB"
+
+
+def memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxopt_notes._core import inputs, trees
+from jaxopt_notes._core import checks, inputs, trees
+from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
@@ -25,6 +27,8 @@ __all__ = [
     "compare",
     "contour",
     "density",
+    "edge_of_stability",
+    "landscape",
     "learning_curves",
     "loss_against_size",
     "loss_slice",
@@ -143,6 +147,71 @@ def loss_slice(
     return ax.figure
 
 
+@analysis
+def _values_around(objective: Objective, directions: list[Tree], points: jax.Array) -> jax.Array:
+    def value(point: jax.Array) -> jax.Array:
+        moved = trees.each(
+            lambda x, u, v: x + point[0] * u + point[1] * v, objective.params, *directions
+        )
+        return objective.mean(moved)[0]
+
+    return jax.lax.map(value, points)
+
+
+def _filter_normalized(params: Tree, rng: np.random.Generator, axis: int) -> Tree:
+    """Each filter gets the length of the model's own. Beside filters, biases and scales get 0."""
+    has_filters = any(x.ndim > 1 for x in jax.tree.leaves(params))
+
+    def direction(x: Any) -> np.ndarray:
+        lengths, draw = (
+            abs(np.asarray(trees.widen(x))) ** 2,
+            rng.standard_normal(x.shape, np.float32),
+        )
+        others = tuple(np.delete(np.arange(x.ndim), axis)) if x.ndim > 1 else None
+        ratio = lengths.sum(others, keepdims=True) / (draw**2).sum(others, keepdims=True)
+        return draw * np.sqrt(ratio) * (x.ndim > 1 or not has_filters)
+
+    return jax.tree.map(direction, params)
+
+
+def landscape(
+    loss: Loss,
+    params: Tree,
+    data: Tree = None,
+    batch_size: int | None = None,
+    *,
+    args: Any = (),
+    only: Selection = None,
+    mesh: Mesh | None = None,
+    radius: float = 1.0,
+    resolution: int = 21,
+    filter_axis: int = -1,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Any:
+    """The loss on a random plane through ``params``, filter-normalized (Li et al., 2018).
+
+    Each filter moves in proportion to its own length, so rescaling one changes nothing.
+    ``filter_axis`` counts a weight's outputs: the last in flax, and 0 in Equinox and torch.
+
+    >>> figure = jn.plots.landscape(lambda w: jnp.cos(w).sum(), jnp.ones((3, 2)))
+    """
+    objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
+    rng, radius = np.random.default_rng(seed), checks.positive("radius", radius)
+    directions = [_filter_normalized(objective.params, rng, filter_axis) for _ in range(2)]
+    steps = np.linspace(-radius, radius, checks.count("resolution", resolution, minimum=2))
+    points = np.stack(np.meshgrid(steps, steps), -1).astype(objective.dtype)
+    heights = np.asarray(_values_around(objective, directions, points.reshape(-1, 2)), float)
+    ax = _axes(ax, xlabel="first direction", ylabel="second direction", aspect="equal")
+    heights = np.ma.masked_invalid(heights.reshape(points.shape[:2]))
+    positive = _finite("losses", heights.compressed()).min() > 0
+    wide = positive and heights.max() > 10 * heights.min()
+    shades = ax.pcolormesh(steps, steps, heights, norm="log" if wide else None, shading="gouraud")
+    ax.contour(steps, steps, heights, colors="white", linewidths=0.5)
+    ax.figure.colorbar(shades, ax=ax, label="loss")
+    return ax.figure
+
+
 def contour(
     f: Loss,
     x_range: tuple[float, float],
@@ -220,6 +289,27 @@ def learning_curves(run: Run, *, ax: Axes | None = None) -> Any:
         x, y = entries[-1][0].get_xydata()[run.params_epoch]
         entries.append((ax.scatter(x, y, c="black", zorder=3), f"best {ax.get_xlabel()}"))
     _legend(ax, entries)
+    return ax.figure
+
+
+def edge_of_stability(run: Run, *, ax: Axes | None = None) -> Any:
+    """The sharpness over a run, beside the sharpness at which its rate becomes unstable.
+
+    >>> run = jn.fit(jnp.cos, 1.0, jn.sgd(0.5), stability=True)
+    >>> figure = jn.plots.edge_of_stability(run)
+    """
+    history, steps = run.history, None if run.is_by_epoch else run.history.step
+    if history.sharpness is None:
+        raise ValueError("the run has recorded no sharpness; call fit with stability=True")
+    ax = _axes(ax, xlabel="epoch" if steps is None else "step", ylabel="sharpness")
+    with np.errstate(all="ignore"):
+        edge = history.sharpness * history.largest_rate / history.learning_rate
+    lines = (
+        _curve(ax, history.sharpness, steps),
+        _curve(ax, np.where(edge > 0, edge, np.nan), steps),
+    )
+    lines[1].set(color="black", linestyle="dashed", marker="")
+    _legend(ax, zip(lines, ("sharpness", "limit at this rate"), strict=True))
     return ax.figure
 
 

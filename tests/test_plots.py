@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from matplotlib import pyplot
@@ -78,3 +79,18 @@ def test_loss_against_size_sorts_the_sizes_and_marks_the_best():
     (ax,) = jn.plots.loss_against_size(jn.sweep(towards_eight, rate=[0.5, 0.0, 0.25])).axes
     assert ax.lines[1].get_xydata().tolist() == [[0, 36], [0.25, 2.25], [0.5, 4]]
     assert ax.collections[0].get_offsets().tolist() == [[0.25, 2.25]]
+
+
+def test_a_landscape_does_not_change_when_a_filter_is_rescaled():
+    def heights(weights):
+        def loss(w):
+            return jnp.tanh(w / jnp.linalg.norm(w, axis=0)).sum()
+
+        return jn.plots.landscape(loss, weights, resolution=5).axes[0].collections[0].get_array()
+
+    weights = np.float32([[1, 2], [3, -1], [0.5, 1]])
+    np.testing.assert_allclose(heights(weights * [100, 0.01]), heights(weights), atol=1e-5)
+    assert heights(weights)[2, 2] == pytest.approx(
+        np.tanh(weights / np.linalg.norm(weights, axis=0)).sum()
+    )
+    assert np.ptp(heights(weights)) > 0.1

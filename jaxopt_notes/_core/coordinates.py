@@ -30,15 +30,28 @@ class Coordinates(NamedTuple):
 
     def flat(self, tree: Tree) -> jax.Array:
         """The vector of a tree. Leaves that are ``None`` in the model are left out."""
-        return ravel_pytree(self._real(tree))[0]
+        return ravel_pytree(self.real(tree))[0]
 
     def tree(self, vector: jax.Array) -> Tree:
+        return self.complex(ravel_pytree(self.real(self.model))[1](vector))
+
+    def twice(self, factors: Tree) -> Tree:
+        """Real factors as a tree like the model, where each stands for both parts of a number."""
+        return each(
+            lambda param, x: x + 1j * x if trees.is_complex(param) else x, self.model, factors
+        )
+
+    def complex(self, real: Tree) -> Tree:
+        """The inverse of ``real``."""
+
         def restore(param: jax.Array, x: jax.Array) -> jax.Array:
             return jax.lax.complex(x[..., 0], x[..., 1]) if trees.is_complex(param) else x
 
-        return each(restore, self.model, ravel_pytree(self._real(self.model))[1](vector))
+        return each(restore, self.model, real)
 
-    def _real(self, tree: Tree) -> Tree:
+    def real(self, tree: Tree) -> Tree:
+        """The coordinates, still as a tree."""
+
         def real(path: Path, param: jax.Array | None, x: jax.Array) -> jax.Array | None:
             if param is None:
                 return None

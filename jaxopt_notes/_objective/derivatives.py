@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.tracing import UNSUPPORTED
 from jaxopt_notes._core.trees import Tree
 
@@ -145,13 +146,13 @@ def by_forward_mode(fn: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 def second_order(
-    fn: Function, x: jax.Array, inset: Callable[[jax.Array, Any], jax.Array] = lambda x, _: x
+    fn: Function, x: Tree, inset: Callable[[jax.Array, Any], jax.Array] = lambda x, _: x
 ) -> Local:
     """Forward over reverse mode, or reverse mode twice, or else differences of gradients.
 
     ``inset(x, margin)`` is the nearest point around which ``fn`` may be evaluated.
     """
-    eps, both = float(jnp.finfo(x.dtype).eps), jax.value_and_grad(fn)
+    eps, both = float(jnp.finfo(Coordinates(x).dtype).eps), jax.value_and_grad(fn)
     with contextlib.suppress(*UNSUPPORTED):
         (value, gradient), push = _linearize(both, x)
         return Local(value, gradient, lambda v: push(v)[1], eps)
@@ -160,7 +161,9 @@ def second_order(
         jax.eval_shape(pull_back, x)
         return Local(value, gradient, lambda v: pull_back(v)[0], eps)
     value, gradient = both(x)
-    return Local(value, gradient, _by_differences(jax.grad(fn), x, value, inset), eps**0.5)
+    flat, unravel = ravel_pytree(x)
+    product = _by_differences(jax.grad(lambda x: fn(unravel(x))), flat, value, inset)
+    return Local(value, gradient, lambda v: unravel(product(ravel_pytree(v)[0])), eps**0.5)
 
 
 def _by_differences(gradient: Function, x: jax.Array, value: jax.Array, inset: Any) -> Function:

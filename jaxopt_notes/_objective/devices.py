@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,19 @@ class Layout:
     def put(self, tree: Tree) -> Tree:
         """Move arrays to the mesh. Those that are split over it stay so; others are replicated."""
         return self._map(lambda p, x: moved(x, self._sharding(_spec(p, x, self.mesh))), tree)
+
+    def put_like_param(self, path: Path, x: np.ndarray) -> jax.Array:
+        if self.mesh is None:
+            return jax.device_put(x)
+        return moved(x, self._sharding(self._inherited(path, x)))
+
+    def share_of(self, params: Tree) -> float:
+        """The part of the parameters that one device holds."""
+        if not self.split:
+            return 1.0
+        leaves = jax.tree.leaves_with_path(params)
+        shards = (self._sharding(self._inherited(*x)).shard_shape(x[1].shape) for x in leaves)
+        return sum(map(math.prod, shards)) / sum(x.size for _, x in leaves)
 
     def by_rows(self, batch: Tree) -> Tree:
         """Under ``jit``: split a batch over the axis named data or batch, or else the first."""

@@ -65,11 +65,14 @@ class Objective:
         **options: Any,
     ) -> "Objective":
         """``read`` the problem and one pass of any stream, and trace the function as it is now."""
-        objective = cls.read(fn, params, data, batch_size, **options)
+        return cls.read(fn, params, data, batch_size, **options).with_data(data)
+
+    def with_data(self, data: Tree) -> "Objective":
+        """Traced, after reading one pass of ``data`` if that is a stream."""
         if (stream := as_stream(data, "data")) is None:
-            return objective.traced()
+            return self.traced()
         file = File(stream.batches(Layout()))
-        objective = dataclasses.replace(objective, batches=file.spool, file=file).traced()
+        objective = dataclasses.replace(self, batches=file.spool, file=file).traced()
         if trees.is_traced(objective):
             raise TypeError("a stream cannot be read under jit, vmap or grad; pass arrays")
         return objective
@@ -279,6 +282,14 @@ class Objective:
         return max(errors)
 
     @property
+    def noise(self) -> float:
+        """That of any half precision which the function itself converts to; else 0."""
+        steps = (step for _, form in self.function.forms for step in form.program.all_steps())
+        types = {x for step in steps for name, x in step.settings if name == "new_dtype"}
+        halves = (x for x in types if jnp.issubdtype(x, jnp.floating) and x.itemsize < 4)
+        return max((float(jnp.finfo(x).eps) for x in halves), default=0.0)
+
+    @property
     def point(self) -> jax.Array:
         return self.flat(self.params)
 
@@ -310,22 +321,29 @@ class Objective:
 
     def at(self, x: jax.Array) -> Local:
         """The derivatives at ``x``. Where the value is NaN or infinite, the products are NaN."""
-        weighed = self.weighed(self.tree(x))
-        if self.batches.is_single or any(weighed.to_pool):
-            local = second_order(self.value, x)
-        else:
-            local = weighed._batch_by_batch(x)
-        valid = jnp.where(jnp.isfinite(local.value), 1.0, jnp.nan)
-        return local._replace(product=lambda v: local.product(v) * valid)
+        return self._local(x, self.tree)
 
-    def _batch_by_batch(self, x: jax.Array) -> Local:
+    def near_params(self) -> Local:
+        """Likewise at the parameters, on trees of real numbers, which stay split as those are."""
+        return self._local(self.coordinates.real(self.params), self.coordinates.complex)
+
+    def _local(self, x: Tree, tree: Callable[[Tree], Tree]) -> Local:
+        weighed = self.weighed(tree(x))
+        if self.batches.is_single or any(weighed.to_pool):
+            local = second_order(lambda x: self.mean(tree(x))[0].astype(_dtype(x)), x)
+        else:
+            local = weighed._batch_by_batch(x, tree)
+        valid = jnp.where(jnp.isfinite(local.value), 1.0, jnp.nan)
+        return local._replace(product=lambda v: each(lambda y: y * valid, local.product(v)))
+
+    def _batch_by_batch(self, x: Tree, tree: Callable[[Tree], Tree]) -> Local:
         """Where the whole is the mean of its parts, no derivative has to pass through the loop."""
         errors = []
 
         def mean_of(part: Callable[[Local], Tree]) -> Tree:
             def on(state: State, batch: Tree, _: None) -> tuple[Tree, State]:
-                def value(x: jax.Array) -> jax.Array:
-                    return self.on(self.tree(x), state, batch)[0][0].astype(x.dtype)
+                def value(x: Tree) -> jax.Array:
+                    return self.on(tree(x), state, batch)[0][0].astype(_dtype(x))
 
                 local = second_order(value, x)
                 errors.append(local.eps)
@@ -335,6 +353,10 @@ class Objective:
 
         value, gradient = mean_of(lambda local: local[:2])
         return Local(value, gradient, lambda v: mean_of(lambda local: local.product(v)), errors[0])
+
+
+def _dtype(x: Tree) -> Any:
+    return Coordinates(x).dtype
 
 
 def placed(tree: Tree, layout: Layout) -> Tree:

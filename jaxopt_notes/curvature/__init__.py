@@ -4,9 +4,12 @@ from jaxopt_notes.curvature.classification import classify
 from jaxopt_notes.curvature.convexity import Convexity, check_convexity
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.escape import escape
+from jaxopt_notes.curvature.estimates import Estimate
+from jaxopt_notes.curvature.inverse import InverseProduct
 from jaxopt_notes.curvature.operators import Curvature, gauss_newton, hessian
 from jaxopt_notes.curvature.search import Search, find_critical_point
-from jaxopt_notes.curvature.spectra import Density, Eigenpairs, Estimate
+from jaxopt_notes.curvature.spectra import Density, Eigenpairs
+from jaxopt_notes.curvature.stability import Stability, stability
 from jaxopt_notes.curvature.taylor import Taylor, taylor
 
 __all__ = [
@@ -15,9 +18,11 @@ __all__ = [
     "Density",
     "Eigenpairs",
     "Estimate",
+    "InverseProduct",
     "Kind",
     "Point",
     "Search",
+    "Stability",
     "Taylor",
     "check_convexity",
     "classify",
@@ -25,5 +30,6 @@ __all__ = [
     "find_critical_point",
     "gauss_newton",
     "hessian",
+    "stability",
     "taylor",
 ]

@@ -8,23 +8,35 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.checks import MAX_BYTES, Seed
+from jaxopt_notes._core.checks import Seed
+from jaxopt_notes._core.compilation import lenient
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, choose
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.curvature import evidence
+from jaxopt_notes.curvature import evidence, products
 from jaxopt_notes.curvature.certify import certify
 from jaxopt_notes.curvature.critical import Kind, Point
 from jaxopt_notes.curvature.evidence import Extremes
-from jaxopt_notes.curvature.operators import Method, takes_dense_path
+from jaxopt_notes.curvature.memory import (
+    FULL_BASIS,
+    Method,
+    Needs,
+    Way,
+    bytes_of,
+    most_bytes,
+    way_of,
+)
 from jaxopt_notes.curvature.probing import Sample
-from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, UNEVEN, Tolerances
-from jaxopt_notes.linalg import newton
+from jaxopt_notes.curvature.spectra import MAX_PRODUCTS
+from jaxopt_notes.curvature.tolerances import REMAINING_STEPS, STEEP, UNEVEN, Tolerances
+from jaxopt_notes.linalg import newton, vectors
 from jaxopt_notes.linalg.dense import QUICK, THOROUGH, matrix_of
-from jaxopt_notes.linalg.eigen import ROUNDING
 from jaxopt_notes.linalg.lanczos import Product
 from jaxopt_notes.linalg.newton import NewtonSystem
+
+# In vectors of the parameters' size: for the certificate, and for that beside the shortest basis.
+_CERTIFICATE, _IN_PROGRAM = 40, 60
 
 
 def classify(
@@ -38,8 +50,8 @@ def classify(
     mesh: Mesh | None = None,
     gradient_tolerance: float | None = None,
     curvature_tolerance: float | None = None,
-    max_products: int = 3000,
-    max_bytes: float = MAX_BYTES,
+    max_products: int = MAX_PRODUCTS,
+    max_bytes: float | None = None,
     method: Method = "auto",
     seed: Seed = 0,
 ) -> Point:
@@ -53,8 +65,8 @@ def classify(
             float64, or gain less than the rounding of the loss.
         curvature_tolerance: The size up to which an eigenvalue is 0. By default it covers the
             rounding error, and what the eigenvalue changes by along the Newton step.
-        method: "dense" is exact and is used up to 1,024 parameters. "lanczos" is matrix-free,
-            and stops as soon as it has a verdict.
+        method: "dense" is exact and is used up to 1,024 parameters. "lanczos" and "lean" are
+            matrix-free, as for ``eigenpairs``. They find both ends of the spectrum to 3%.
 
     >>> jn.classify(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0])
     A saddle: the loss curves up in some directions and down in others.
@@ -65,14 +77,86 @@ def classify(
     """
     objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
     given = {"gradient": gradient_tolerance, "curvature": curvature_tolerance}
-    return report(
-        objective,
-        checks.as_key("seed", seed),
-        is_dense=takes_dense_path(objective, method, THOROUGH, max_bytes),
-        max_products=checks.count("max_products", max_products),
-        max_bytes=int(max_bytes),
-        **{k: checks.non_negative(f"{k}_tolerance", x) for k, x in given.items() if x is not None},
+    limits = {
+        k: checks.non_negative(f"{k}_tolerance", x) for k, x in given.items() if x is not None
+    }
+    key, max_products = checks.as_key("seed", seed), checks.count("max_products", max_products)
+    needs = Needs(lean=5, in_program=_IN_PROGRAM, fastest=FULL_BASIS + _CERTIFICATE)
+    way = way_of(objective, method, THOROUGH, needs, max_bytes, (key, limits))
+    most = most_bytes(max_bytes)
+    if way is Way.LEAN:
+        point, is_certain = _lean_report(objective, key, max_products, limits)
+        has_room = (needed := bytes_of(objective, _IN_PROGRAM)) <= most
+        if is_certain or (not has_room and ("gradient" in limits or point.gradient_norm == 0)):
+            return point
+        if not has_room:
+            raise ValueError(
+                f"the gradient is so small that judging it takes {needed:.3g} bytes, but max_bytes "
+                f"is {most:.3g}; raise it, or give gradient_tolerance"
+            )
+    basis = int(most - bytes_of(objective, _CERTIFICATE))
+    return report(objective, key, way is Way.DENSE, max_products, basis, **limits)
+
+
+class _Slope(NamedTuple):
+    """The sizes that show a point to be far from stationary, with no Newton step."""
+
+    value: jax.Array
+    norm: jax.Array
+    change: jax.Array  # Σ |gᵢ·xᵢ|
+    distance: jax.Array  # ‖x‖
+
+    @classmethod
+    def of(cls, x: Tree, value: jax.Array, gradient: Tree) -> "_Slope":
+        change = trees.total(trees.each(lambda x, g: abs(x * g), x, gradient))
+        return cls(value, trees.norm(gradient), change, trees.norm(x))
+
+    def is_steep(self, tolerances: Tolerances, scale: jax.Array) -> jax.Array:
+        """Newton's step gains over ‖g‖² / 2‖H‖, so it is not short, nor lost in rounding f or x."""
+        if tolerances.gradient is not None:
+            return self.norm > tolerances.gradient
+        excused = tolerances.step * self.change + tolerances.decrease * abs(self.value)
+        by_rounding = scale * tolerances.noise * self.distance
+        return self.norm > STEEP * (jnp.sqrt(scale) * jnp.sqrt(excused) + by_rounding)
+
+
+@analysis
+def _slope(objective: Objective) -> tuple[_Slope, Tree]:
+    value, gradient, *_ = objective.near_params()
+    slope = _Slope.of(objective.coordinates.real(objective.params), value, gradient)
+    return objective.layout.replicated(slope), objective.layout.like_params(gradient)
+
+
+@lenient
+def _lean_report(
+    objective: Objective, key: jax.Array, max_products: int, limits: dict[str, Any]
+) -> tuple[Point, Any]:
+    """By the gradient's size and the spectrum alone, and whether it needs no certificate."""
+    slope, gradient = _slope(objective)
+    tolerances = Tolerances.for_judging(slope.norm, eps=objective.eps)._replace(**limits)
+    is_steep, is_level = partial(slope.is_steep, tolerances), slope.norm == 0
+    with products.lean(objective, key) as matrix:
+        found = evidence.from_recurrence(matrix, tolerances, is_steep, is_level, max_products)
+        uphill = vectors.dot(found.vectors[0], objective.layout.put(gradient)) > 0
+        direction = matrix.tree(vectors.scale(found.vectors[0], jnp.where(uphill, -1.0, 1.0)))
+    code, chance = evidence.verdict(found.ends, found.settled, found.zero, found.miss_probability)
+    finite, moving = trees.all_finite((slope, found.ends)), is_steep(abs(found.ends).max())
+    point = Point(
+        code=jnp.select([~finite, moving], [Kind.UNDETERMINED, Kind.NOT_STATIONARY], code),
+        value=slope.value,
+        gradient_norm=slope.norm,
+        smallest=found.ends[0],
+        largest=found.ends[1],
+        direction=direction,
+        tolerance=found.zero,
+        confidence=jnp.select([~finite, moving], [0, 1], 1 - chance),
+        products=found.products,
+        index=None,
+        positive_share=None,
+        accurate=found.accurate,
     )
+    is_saddle = (code == Kind.SADDLE) & (is_level | ("gradient" in limits))
+    return objective.layout.handed_back(point), ~finite | moving | is_saddle
 
 
 class _Setting(NamedTuple):
@@ -102,6 +186,7 @@ class _SecondOrder(NamedTuple):
     code: jax.Array
     miss_probability: jax.Array
     ends: jax.Array
+    accurate: jax.Array
     direction: jax.Array
     zero: jax.Array
     signs: jax.Array  # how many eigenvalues are negative, and how many positive
@@ -130,7 +215,7 @@ def report(
     setting = _Setting(objective, Sample(x, value, gradient), product, matrix, tolerances, budget)
 
     ones, slope = jnp.ones_like(x), trees.norm(gradient)
-    plain = _extremes(setting, ones, partial(_is_steep, setting))
+    plain = _extremes(setting, ones, partial(_Slope.of(x, value, gradient).is_steep, tolerances))
     first = _first_order(setting, plain)
     second = _second_order(setting, first, plain, ones)
     if tolerances.curvature is None and (is_dense or max_products > QUICK):
@@ -154,17 +239,8 @@ def report(
         products=jnp.int32(x.size) if is_dense else first.products + second.products,
         index=second.signs[0] if is_dense else None,
         positive_share=second.signs[1] / x.size if is_dense else None,
+        accurate=second.accurate,
     )
-
-
-def _is_steep(setting: _Setting, scale: jax.Array) -> jax.Array:
-    """Whether the gradient is too large for any Hessian of about that norm."""
-    (x, value, gradient), tolerances = setting.here, setting.tolerances
-    if tolerances.gradient is not None:
-        return trees.norm(gradient) > tolerances.gradient
-    by_step = scale * tolerances.step * trees.norm(x)
-    by_decrease = jnp.sqrt(scale) * jnp.sqrt(tolerances.decrease * abs(value))
-    return trees.norm(gradient) > ROUNDING * (by_step + by_decrease)
 
 
 def _extremes(setting: _Setting, units: jax.Array, is_steep: Any) -> Extremes:
@@ -191,7 +267,9 @@ def _first_order(setting: _Setting, plain: Extremes) -> _FirstOrder:
     # A steep slope needs no more products, and nor does an exact saddle.
     level, zeros = ~here.gradient.any(), jnp.zeros_like(here.x)
     saddle = (plain.ends[0] < -plain.zero) & (plain.ends[1] > plain.zero)
-    clear = _is_steep(setting, abs(plain.ends).max()) | (level & saddle & (matrix is None))
+    clear = _Slope.of(*here).is_steep(tolerances, abs(plain.ends).max()) | (
+        level & saddle & (matrix is None)
+    )
     obvious = _FirstOrder(level, jnp.array(False), zeros, zeros, jnp.int32(0))
     return jax.lax.cond(clear, lambda: obvious, certified)
 
@@ -213,6 +291,7 @@ def _second_order(
         code=code,
         miss_probability=chance,
         ends=found.ends / lengths / lengths,
+        accurate=found.accurate,
         direction=found.vectors[0] * units / lengths[0],
         zero=zero[0] / lengths[0] / lengths[0],
         signs=jnp.stack([(values < -zero[0]).sum(), (values > zero[1]).sum()]),
@@ -237,6 +316,7 @@ def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _Second
             code=jnp.where(undecided, scaled.code, plain.code),
             miss_probability=jnp.where(undecided, scaled.miss_probability, plain.miss_probability),
             ends=jnp.where(corrected, scaled.ends, plain.ends),
+            accurate=plain.accurate & ~corrected,
             signs=jnp.maximum(plain.signs, scaled.signs),
             products=plain.products + scaled.products,
         )

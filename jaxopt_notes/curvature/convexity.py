@@ -14,8 +14,9 @@ from jaxopt_notes._core.trees import Path, Tree, each
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes._objective.parameters import as_parameters
+from jaxopt_notes.curvature.products import InProgram
 from jaxopt_notes.linalg import eigen, lanczos, stochastic
-from jaxopt_notes.linalg.dense import is_dense, matrix_of
+from jaxopt_notes.linalg.dense import is_dense
 
 _PRODUCTS_PER_SAMPLE = 64
 
@@ -102,12 +103,13 @@ def _sample(objective: Objective, upper: Tree, samples: int, key: jax.Array) -> 
 
     def examine(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         points = chord(key)
-        product = objective.at(points[0]).product
+        moved = objective.with_model(objective.tree(points[0]), objective.state)
+        matrix = InProgram(moved, jax.random.fold_in(key, 1))
         if is_dense(low.size, _PRODUCTS_PER_SAMPLE):
-            values, _ = eigen.eigh(matrix_of(product, low))
+            values, _ = eigen.eigh(matrix.dense())
         else:
-            values, _ = stochastic.quadrature(
-                product, low, _PRODUCTS_PER_SAMPLE, jax.random.fold_in(key, 1)
+            values, _ = stochastic.gauss_rules(
+                stochastic.tridiagonals(matrix, _PRODUCTS_PER_SAMPLE, 1)
             )
         return values.min(), abs(values).max(), jax.lax.map(objective.value, points)
 

@@ -60,9 +60,9 @@ class Point:
     """The loss."""
     gradient_norm: jax.Array
     smallest: jax.Array
-    """The smallest eigenvalue. Where iteration stopped early, the true one may be lower still."""
+    """The smallest eigenvalue."""
     largest: jax.Array
-    """The largest eigenvalue. Where iteration stopped early, the true one may be higher still."""
+    """The largest eigenvalue."""
     direction: Tree
     """A unit vector with curvature ``smallest`` that does not point uphill."""
     tolerance: jax.Array
@@ -74,6 +74,8 @@ class Point:
     """On the dense path, the number of negative eigenvalues."""
     positive_share: jax.Array | None
     """On the dense path, the fraction of the eigenvalues that are positive."""
+    accurate: jax.Array
+    """For each of the two, whether it is right to 3%. If not, the true one may lie farther out."""
 
     @property
     def kind(self) -> Kind:
@@ -93,7 +95,8 @@ class Point:
             )
         low, high = f"{self.smallest:.4g}", f"{self.largest:.4g}"
         if self.index is None:
-            spectrum = f"from ≤ {low} to ≥ {high}, after {self.products} products"
+            low, high = "≤ " * int(~self.accurate[0]) + low, "≥ " * int(~self.accurate[1]) + high
+            spectrum = f"from {low} to {high}, after {self.products} products"
         else:
             spectrum = (
                 f"from {low} to {high}; {self.index} negative, {self.positive_share:.0%} positive"

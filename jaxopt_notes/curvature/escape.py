@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.checks import MAX_BYTES, Seed
+from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.calling import Loss, Mode
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature import spectra
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg import eigen
 
 _TOLERANCE = 0.1  # of the eigenvector: a rough one leads down just as well
 _REACH = 16  # times ‖params‖: where to stop if the loss has no minimum along the line
@@ -30,7 +30,7 @@ def escape(
     only: Selection = None,
     mesh: Mesh | None = None,
     max_products: int = 300,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
     seed: Seed = 0,
 ) -> Tree:
     """New parameters, from a line search along the direction of most negative curvature.
@@ -43,11 +43,21 @@ def escape(
     [0. 1.]
     """
     objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
-    limits = checks.count("max_products", max_products), int(max_bytes)
+    # Lanczos at any size: its random start mixes tied eigenvectors, which breaks all symmetries.
+    pair = spectra.eigenpairs(
+        objective,
+        1,
+        "smallest",
+        _TOLERANCE,
+        key=checks.as_key("seed", seed),
+        max_products=checks.count("max_products", max_products),
+        max_bytes=max_bytes,
+        method="lanczos",
+    )
     # In the user's own dtypes too, since that is the loss which must not rise.
     with jax.default_matmul_precision("highest"):
         as_given = objective.changed(mode=Mode.EVALUATION).traced()
-    moved, finite = _escape(objective, as_given, *limits, checks.as_key("seed", seed))
+    moved, finite = _escape(objective, as_given, pair)
     if not trees.is_traced(finite) and not finite:
         raise ValueError("the loss or its derivatives are NaN or infinite at these parameters")
     return objective.whole(moved)
@@ -55,15 +65,10 @@ def escape(
 
 @analysis
 def _escape(
-    objective: Objective, as_given: Objective, max_products: int, max_bytes: int, key: jax.Array
+    objective: Objective, as_given: Objective, pair: spectra.Eigenpairs
 ) -> tuple[Tree, jax.Array]:
-    x = objective.point
-    tolerances = Tolerances.for_judging(x, eps=objective.eps)
-    accuracy = eigen.Accuracy(_TOLERANCE, tolerances.eps)
-    # Lanczos at any size: its random start mixes tied eigenvectors, which breaks all symmetries.
-    product = objective.at(x).product
-    pair = eigen.of_product(product, x, 1, "smallest", accuracy, max_products, max_bytes, key)
-    curvature, direction = pair.values[0], objective.tree(pair.vectors[0])
+    curvature, direction = pair.values[0], pair.vector(0)
+    tolerances = Tolerances.for_judging(curvature, eps=objective.eps)
 
     def moved(step: Any) -> Tree:
         return each(lambda p, d: (p + step * d).astype(p.dtype), objective.params, direction)
@@ -72,9 +77,9 @@ def _escape(
         return as_given.mean(each(trees.widen, moved(step)))[0].astype(step.dtype)
 
     step = jax.lax.cond(
-        curvature <= accuracy.needed(0 * curvature, pair.scale),
-        lambda: _line_search(loss, trees.nonzero(trees.norm(x)), tolerances),
-        lambda: jnp.zeros((), x.dtype),
+        curvature <= spectra.accuracy_of(objective, 0).needed(0, pair.scale),
+        lambda: _line_search(loss, trees.nonzero(trees.norm(objective.params)), tolerances),
+        lambda: jnp.zeros((), objective.dtype),
     )
     result = each(lambda new, old: jnp.where(step == 0, old, new), moved(step), objective.params)
     finite = jnp.isfinite(curvature)

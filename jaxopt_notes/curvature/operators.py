@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +19,14 @@ from jaxopt_notes._objective.batches import rows_in
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.curvature import spectra
-from jaxopt_notes.linalg.dense import QUICK, is_dense, matrix_of
+from jaxopt_notes.curvature import estimates, inverse, spectra
+from jaxopt_notes.curvature.estimates import Estimate
+from jaxopt_notes.curvature.memory import Method, Needs, Way, are_spare, check_dense_fits, way_of
+from jaxopt_notes.linalg.dense import QUICK, matrix_of
 from jaxopt_notes.linalg.eigen import SIGNS, Which
+from jaxopt_notes.linalg.stochastic import SKETCH
 
-Method = Literal["auto", "dense", "lanczos"]
-
-
-def check_dense_fits(objective: Objective, max_bytes: float) -> None:
-    advice = "eigenpairs(), density(), diagonal() and @ need none; only= chooses fewer leaves"
-    checks.matrix_fits(objective.size, objective.size, objective.dtype, advice, max_bytes)
-
-
-def takes_dense_path(objective: Objective, method: Method, limit: int, max_bytes: float) -> bool:
-    checks.one_of("method", method, ("auto", "dense", "lanczos"))
-    dense = method == "dense" or (method == "auto" and is_dense(objective.size, limit))
-    if dense:
-        check_dense_fits(objective, max_bytes)
-    return dense
+_FEWEST_SKETCHED = 4
 
 
 @jax.tree_util.register_dataclass
@@ -90,8 +80,8 @@ class Curvature:
         which: Which = "largest",
         *,
         tolerance: float | None = None,
-        max_products: int = 3000,
-        max_bytes: float = MAX_BYTES,
+        max_products: int = spectra.MAX_PRODUCTS,
+        max_bytes: float | None = None,
         method: Method = "auto",
         seed: Seed = 0,
     ) -> spectra.Eigenpairs:
@@ -102,7 +92,9 @@ class Curvature:
             tolerance: For each residual relative to its eigenvalue, down to the rounding error of
                 the whole matrix. The default is the root of the precision: 3.5e-4 in float32.
             max_products: The budget. Lanczos iteration stops as soon as it has converged.
-            max_bytes: The memory for its basis, which it restarts to stay within.
+            max_bytes: The memory for its vectors; by default it follows from the device's.
+            method: "dense" is exact. "lanczos" stores a basis if there is room, and else is
+                "lean": it then holds 3 + 2k vectors, and takes about twice the products.
 
         >>> H = jn.hessian(lambda x: jnp.sum(jnp.array([1.0, -4.0, 2.0]) * x**2), jnp.zeros(3))
         >>> print(H.eigenpairs(2, "magnitude").values)
@@ -115,10 +107,21 @@ class Curvature:
             k,
             which,
             None if tolerance is None else checks.non_negative("tolerance", tolerance),
-            count("max_products", max_products, minimum=k),
-            int(max_bytes),
-            takes_dense_path(self.objective, method, max(QUICK, 6 * k), max_bytes),
-            as_key("seed", seed),
+            key=as_key("seed", seed),
+            max_products=count("max_products", max_products, minimum=k),
+            max_bytes=max_bytes,
+            method=method,
+        )
+
+    def _way(
+        self, method: Method, products: int, vectors: int, seed: Seed, *given: Any
+    ) -> tuple[Objective, Way, jax.Array]:
+        """The first arguments of an analysis that holds that many vectors."""
+        key, needs = as_key("seed", seed), Needs(vectors, vectors + 2)
+        return (
+            self.objective,
+            way_of(self.objective, method, products, needs, None, (key, given)),
+            key,
         )
 
     def density(
@@ -131,29 +134,88 @@ class Curvature:
         >>> print(jn.hessian(lambda x: x @ x, jnp.zeros(2)).density().nodes)
         [2. 2.]
         """
-        dense = takes_dense_path(self.objective, method, QUICK, MAX_BYTES)
         counts = count("steps", steps), count("probes", probes)
-        return spectra.density(self.objective, *counts, dense, as_key("seed", seed))
+        return spectra.density(*self._way(method, QUICK, 3, seed), *counts)
 
-    def diagonal(self, probes: int = QUICK, *, seed: Seed = 0) -> spectra.Estimate:
+    def diagonal(self, probes: int = QUICK, *, method: Method = "auto", seed: Seed = 0) -> Estimate:
         """The diagonal as a tree: the mean of z·Hz over random signs z, with standard errors.
 
         It is exact if there are no more parameters than probes.
         """
-        return self._probed(probes, seed)[0]
+        probes = count("probes", probes, minimum=2)
+        return estimates.diagonal(*self._way(method, probes, 4, seed), probes)
 
-    def trace(self, probes: int = QUICK, *, seed: Seed = 0) -> spectra.Estimate:
-        """The trace: the mean of zᵀHz over random signs z (Hutchinson, 1989). See ``diagonal``.
+    def trace(
+        self, probes: int = QUICK, *, by_leaf: bool = False, method: Method = "auto", seed: Seed = 0
+    ) -> Estimate:
+        """The trace, from that many products; with ``by_leaf``, a tree of each leaf's part.
+
+        It is the mean of zᵀHz over random signs z. Where a few eigenvalues dominate and there is
+        memory to spare, their part is found exactly first (Hutch++).
 
         >>> jn.hessian(lambda x: x @ x, jnp.zeros(1000)).trace()
         2000 ± 0, from 128 products
         """
-        return self._probed(probes, seed)[1]
-
-    def _probed(self, probes: int, seed: Seed) -> tuple[spectra.Estimate, spectra.Estimate]:
         probes = count("probes", probes, minimum=2)
-        dense = takes_dense_path(self.objective, "auto", probes, MAX_BYTES)
-        return spectra.diagonal_and_trace(self.objective, probes, dense, as_key("seed", seed))
+        _, way, key = self._way(method, probes, 2, seed)
+        rank = int(SKETCH * probes)
+        has_room = way is Way.IN_PROGRAM and are_spare(self.objective, 4 * rank)
+        deflates = has_room and _FEWEST_SKETCHED <= rank <= self.objective.size
+        return estimates.trace(self.objective, way, key, probes, bool(by_leaf), deflates)
+
+    def logdet(
+        self,
+        damping: float = 0.0,
+        steps: int = 64,
+        probes: int = 8,
+        *,
+        method: Method = "auto",
+        seed: Seed = 0,
+    ) -> Estimate:
+        """log det(H + damping), as a Laplace approximation needs it. See ``density``.
+
+        The standard error covers the noise of the probes and the error of the quadrature. A matrix
+        that is not positive definite is refused, or under ``jit`` gives NaN.
+
+        >>> jn.hessian(lambda x: x @ x, jnp.zeros(1000)).logdet(damping=1).value.round(1)
+        Array(1098.6, dtype=float32)
+        """
+        damping = checks.finite("damping", damping)
+        steps, probes = count("steps", steps), count("probes", probes, minimum=2)
+        given = self._way(method, steps * probes, 3, seed, damping)
+        found, smallest = estimates.logdet(*given, damping, steps, probes)
+        if not trees.is_traced(smallest) and smallest + damping <= 0:
+            raise ValueError(
+                f"H + damping has no log-determinant, since H has an eigenvalue at or below "
+                f"{smallest:.4g}; raise the damping, or use gauss_newton"
+            )
+        return found
+
+    def solve(
+        self,
+        tree: Tree,
+        damping: float = 0.0,
+        *,
+        tolerance: float | None = None,
+        max_products: int = spectra.MAX_PRODUCTS,
+        method: Method = "auto",
+    ) -> inverse.InverseProduct:
+        """(H + damping)⁻¹·tree, as influence functions need it. H may be indefinite.
+
+        Args:
+            tolerance: Of the relative residual, down to the rounding error of the products. The
+                default is two thirds of the digits: 2.4e-5 in float32.
+
+        >>> print(jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]).solve([3, 5], 1).params)
+        [ 1. -1.]
+        """
+        tree = inputs.with_arrays(tree, "the vector", inputs.as_array)
+        tolerance = self.objective.eps ** (2 / 3) if tolerance is None else tolerance
+        numbers = checks.finite("damping", damping), checks.non_negative("tolerance", tolerance)
+        limits = count("max_products", max_products), self.objective.noise
+        return inverse.solve(
+            *self._way(method, QUICK, 8, 0, tree, numbers), tree, *numbers, *limits
+        )
 
 
 @analysis

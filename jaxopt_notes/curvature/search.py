@@ -16,7 +16,7 @@ from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature.certify import certify
 from jaxopt_notes.curvature.classification import report
 from jaxopt_notes.curvature.critical import Kind, Point
-from jaxopt_notes.curvature.operators import check_dense_fits
+from jaxopt_notes.curvature.memory import check_dense_fits
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import eigen, newton

@@ -7,11 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.results import result
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.linalg import eigen, stochastic
-from jaxopt_notes.linalg.dense import matrix_of
+from jaxopt_notes._objective.objective import Objective
+from jaxopt_notes.curvature.memory import Method, Needs, most_bytes, way_of
+from jaxopt_notes.curvature.products import InProgram, Lean, Rescaling, either_way
+from jaxopt_notes.linalg import eigen, lean, stochastic
+from jaxopt_notes.linalg.dense import QUICK
+from jaxopt_notes.linalg.lanczos import VECTORS_PER_ROW
+
+MAX_PRODUCTS = 3000
 
 _NOT_FINITE = "The loss or its derivatives are NaN or infinite here."
 
@@ -38,6 +44,10 @@ class Eigenpairs:
     residuals: jax.Array
     """‖H·v − λ·v‖ for each pair. There is an eigenvalue within that distance of λ."""
     products: jax.Array
+    is_noisy: jax.Array
+    """Whether half precision in the function kept a residual above the tolerance."""
+    scale: jax.Array
+    """A lower bound of ‖H‖."""
 
     def vector(self, index: int) -> Tree:
         """One eigenvector, shaped like the parameters."""
@@ -49,6 +59,8 @@ class Eigenpairs:
             return f"No eigenvalues. {_NOT_FINITE}"
         verdict = "Converged" if self.converged else "NOT converged"
         advice = "" if self.converged else "\n  Raise max_products or the tolerance."
+        if self.is_noisy:
+            advice = "\n  That is as far as the half precision inside the function allows."
         return (
             f"{verdict} after {self.products} products.\n"
             f"  eigenvalues  {_listed(self.values, 5)}\n"
@@ -88,82 +100,63 @@ class Density:
         )
 
 
-@result
-class Estimate:
-    """A number, or a tree of numbers, with standard errors. They are 0 where it is exact.
-
-    >>> trace = jn.hessian(lambda x: x[0] ** 2 - 3 * x[1] ** 2, [0, 0]).trace()
-    >>> print(trace.value, trace.standard_error)
-    -4.0 0.0
-    """
-
-    products: jax.Array
-    value: Tree
-    standard_error: Tree
-
-    def __float__(self) -> float:
-        return float(self.value)
-
-    def _describe(self) -> str:
-        if trees.is_array(self.value) and self.value.ndim == 0:
-            return f"{self.value:.6g} ± {self.standard_error:.2g}, from {self.products} products"
-        return f"From {self.products} products: {self.value}\n± {self.standard_error}"
+def accuracy_of(objective: Objective, tolerance: Any) -> eigen.Accuracy:
+    eps, tiny = objective.eps, float(jnp.finfo(objective.dtype).tiny)
+    return eigen.Accuracy(eps**0.5 if tolerance is None else tolerance, eps, tiny, objective.noise)
 
 
-def extreme_pairs(
+def eigenpairs(
     objective: Objective,
     k: int,
     which: eigen.Which,
-    tolerance: float | None,
+    tolerance: Any,
+    *,
+    key: jax.Array,
+    max_products: int = MAX_PRODUCTS,
+    max_bytes: float | None = None,
+    method: Method = "auto",
+    by: Rescaling | None = None,
+) -> Eigenpairs:
+    most, fewest = (VECTORS_PER_ROW * min(rows, objective.size) for rows in eigen.rows_for(k))
+    needs = Needs(lean=2 * k + 3, in_program=fewest, fastest=most)
+    way = way_of(objective, method, max(QUICK, 6 * k), needs, max_bytes, (key, tolerance, by))
+    limits = accuracy_of(objective, tolerance), max_products, most_bytes(max_bytes)
+    return _eigenpairs(objective, way, key, k, which, *limits, by=by)
+
+
+@either_way
+def _eigenpairs(
+    matrix: InProgram | Lean,
+    is_dense: bool,
+    k: int,
+    which: eigen.Which,
+    accuracy: eigen.Accuracy,
     max_products: int,
     max_bytes: int,
-    is_dense: bool,
-    key: jax.Array,
-) -> eigen.Pairs:
-    x, eps = objective.point, objective.eps
-    product = objective.at(x).product
-    accuracy = eigen.Accuracy(eps**0.5 if tolerance is None else tolerance, eps)
-    if is_dense:
-        return eigen.of_matrix(matrix_of(product, x), k, which, accuracy)
-    return eigen.of_product(product, x, k, which, accuracy, max_products, max_bytes, key)
-
-
-@analysis
-def eigenpairs(objective: Objective, *options: Any) -> Eigenpairs:
-    pairs = extreme_pairs(objective, *options)
-    vectors = jax.vmap(objective.tree)(pairs.vectors)
-    return Eigenpairs(pairs.converged, pairs.values, vectors, pairs.residuals, pairs.products)
-
-
-@analysis
-def density(
-    objective: Objective, steps: int, probes: int, is_dense: bool, key: jax.Array
-) -> Density:
-    x = objective.point
-    product = objective.at(x).product
-    if is_dense:
-        nodes, _ = eigen.eigh(matrix_of(product, x))
-        return Density(jnp.int32(x.size), nodes, jnp.full_like(nodes, 1 / x.size))
-    nodes, weights = jax.lax.map(
-        lambda key: stochastic.quadrature(product, x, steps, key), jax.random.split(key, probes)
-    )
-    return Density(jnp.int32(steps * probes), nodes.ravel(), weights.ravel() / probes)
-
-
-@analysis
-def diagonal_and_trace(
-    objective: Objective, probes: int, is_dense: bool, key: jax.Array
-) -> tuple[Estimate, Estimate]:
-    x = objective.point
-    product = objective.at(x).product
-    if is_dense:
-        diagonal = jnp.diag(matrix_of(product, x))
-        mean = jnp.append(diagonal, diagonal.sum())
-        error, products = 0 * abs(mean), jnp.int32(x.size)
+) -> Eigenpairs:
+    if isinstance(matrix, Lean):
+        pairs = lean.eigenpairs(matrix, k, which, accuracy, max_products)
+        vectors = _stacked([*map(matrix.tree, pairs.vectors)])
     else:
-        mean, error = stochastic.diagonal_and_trace(product, x, probes, key)
-        products = jnp.int32(probes)
-    return (
-        Estimate(products, objective.tree(mean[:-1]), objective.tree(error[:-1])),
-        Estimate(products, mean[-1], error[-1]),
-    )
+        if is_dense:
+            pairs = eigen.of_matrix(matrix.dense(), k, which, accuracy)
+        else:
+            limits = max_products, max_bytes, matrix.key
+            pairs = eigen.of_product(matrix.product, matrix.point, k, which, accuracy, *limits)
+        vectors = jax.vmap(matrix.tree)(pairs.vectors)
+    found = pairs.values, vectors, pairs.residuals, pairs.products
+    return Eigenpairs(pairs.converged, *found, pairs.is_noisy, pairs.scale)
+
+
+@compiled
+def _stacked(vectors: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *vectors)
+
+
+@either_way
+def density(matrix: InProgram | Lean, is_dense: bool, steps: int, probes: int) -> Density:
+    if isinstance(matrix, InProgram) and is_dense:
+        nodes, _ = eigen.eigh(matrix.dense())
+        return Density(jnp.int32(matrix.size), nodes, jnp.full_like(nodes, 1 / matrix.size))
+    nodes, weights = stochastic.gauss_rules(stochastic.tridiagonals(matrix, steps, probes))
+    return Density(jnp.int32(steps * probes), nodes.ravel(), weights.ravel() / probes)

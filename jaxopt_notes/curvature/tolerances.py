@@ -14,8 +14,14 @@ MISS_PROBABILITY = 1e-6
 SETTLED = 1e-2
 """The relative residual at which an extreme eigenvalue has its sign and two digits."""
 
+ACCURATE = 0.03
+"""Of an end of the spectrum: how far beyond the reported value it may lie."""
+
 REMAINING_STEPS = 4
 """In Newton steps, how far a critical point may be: that of x⁴ is three away."""
+
+STEEP = 4
+"""Times the largest gradient that a stationary point can have: ‖H‖ may be underestimated."""
 
 PROBE_MARGIN = 64
 """A probe changes f by this many predicted decreases, so it is 8 Newton steps long: well beyond

@@ -1,41 +1,55 @@
 """The extreme eigenpairs of a symmetric matrix, with their multiplicities."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes.linalg import lanczos
-from jaxopt_notes.linalg.lanczos import Krylov, Priority, Product
+from jaxopt_notes.linalg.lanczos import ROUNDING, Krylov, Priority, Product
 
 Which = Literal["largest", "smallest", "magnitude"]
 SIGNS: dict[str, tuple[int, ...]] = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}
 
-ROUNDING = 16
-"""Eigenvalues closer than this many roundings of ‖A‖ cannot be told apart."""
-
-# Convergence includes showing that an eigenvalue more than _MARGIN tolerances beyond the last one
-# returned could have stayed hidden only with a chance below _MISS_PROBABILITY.
-_MARGIN = 2
-_MISS_PROBABILITY = 1e-3
+# Convergence includes showing that an eigenvalue more than MARGIN tolerances beyond the last one
+# returned could have stayed hidden only with a chance below MISS_PROBABILITY.
+MARGIN, MISS_PROBABILITY = 2, 1e-3
 
 
 class Pairs(NamedTuple):
     values: jax.Array
-    vectors: jax.Array  # one to a row
+    vectors: Any  # one to a row
     residuals: jax.Array
     converged: jax.Array
+    is_noisy: jax.Array  # whether only the noise of the products keeps them from the tolerance
     products: jax.Array
     scale: jax.Array
 
 
 class Accuracy(NamedTuple):
-    tolerance: float  # of a residual, relative to its eigenvalue
+    tolerance: Any  # of a residual, relative to its eigenvalue
     eps: float  # of the products
+    tiny: float
+    noise: float = 0.0  # of products that pass through half precision, relative to ‖A‖
 
-    def needed(self, values: jax.Array, scale: jax.Array) -> jax.Array:
-        return self.tolerance * abs(values) + 2 * ROUNDING * lanczos.resolution(scale, self.eps)
+    def needed(self, values: Any, scale: Any) -> Any:
+        return self.tolerance * abs(values) + 2 * ROUNDING * (self.eps * scale + self.tiny)
+
+    def judged(
+        self, vectors: Any, values: Any, residuals: Any, scale: Any, complete: Any, products: Any
+    ) -> Pairs:
+        """By their true residuals."""
+        excess = (residuals - self.needed(values, scale)).max()
+        converged = complete & (excess <= self.noise * scale)
+        return Pairs(
+            values, vectors, residuals, converged, converged & (excess > 0), products, scale
+        )
+
+
+def rows_for(k: int) -> tuple[int, int]:
+    """How many the basis should have, and the fewest with which it works."""
+    return max(48, 3 * k + 16), 3 * k + 4
 
 
 def _priority(which: Which) -> Priority:
@@ -55,8 +69,9 @@ def _checked(
     valid = jnp.where(jnp.isfinite(scale), 1.0, jnp.nan)
     factor = trees.reciprocal_scale(scale)
     residuals = jnp.linalg.norm((images - values[:, None] * vectors) * factor, axis=1) / factor
-    converged = complete & (residuals <= accuracy.needed(values, scale)).all()
-    return Pairs(values * valid, vectors * valid, residuals * valid, converged, products, scale)
+    return accuracy.judged(
+        vectors * valid, values * valid, residuals * valid, scale, complete, products
+    )
 
 
 def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -91,13 +106,13 @@ def of_product(
     the search starts anew beside them, until it shows that nothing there beats the k-th.
     """
     priority = _priority(which)
-    rows = lanczos.rows_within(max_bytes, max(48, 3 * k + 16), 3 * k + 4, like)
+    rows = lanczos.rows_within(max_bytes, *rows_for(k), like)
     positions = jnp.arange(rows)
 
     def limit(scores: jax.Array, scale: jax.Array) -> jax.Array:
         """What a score must exceed to be clearly better than the k-th best."""
         bar = jax.lax.top_k(jnp.nan_to_num(scores, nan=-jnp.inf), k)[0][-1]
-        return bar + _MARGIN * accuracy.needed(bar, scale)
+        return bar + MARGIN * accuracy.needed(bar, scale)
 
     def assess(space: Krylov) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Which active pairs are wanted; whether this start has given all; whether that is all."""
@@ -108,9 +123,9 @@ def of_product(
         settled = (space.size > space.locked) & (accurate | ~wanted).all()
 
         beyond = limit(jnp.concatenate([held, scores]), space.scale)
-        chance = sum(lanczos.miss_probability(space, sign * beyond) for sign in SIGNS[which])
+        chance = space.polynomial.miss_probability(jnp.array(SIGNS[which]) * beyond).sum()
         may_repeat = (scores[0] > beyond) & (space.size < like.size)
-        complete = settled & ~may_repeat & (chance <= _MISS_PROBABILITY)
+        complete = settled & ~may_repeat & (chance <= MISS_PROBABILITY)
         return wanted, complete | (settled & may_repeat), complete
 
     def search(carry: tuple[Krylov, jax.Array]) -> tuple[Krylov, jax.Array]:

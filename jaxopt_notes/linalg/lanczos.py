@@ -18,6 +18,30 @@ Priority = Callable[[jax.Array], jax.Array]
 """Maps ascending Ritz values, NaN past the last, to scores. The highest are kept at a restart."""
 
 
+ROUNDING = 16
+"""Eigenvalues closer than this many roundings of ‖A‖ cannot be told apart."""
+
+VECTORS_PER_ROW = 2.5
+"""Each row of a basis takes itself, its image, and half a vector to restart."""
+
+
+class Polynomial(NamedTuple):
+    """The p for which the next Lanczos vector is p(A)·start."""
+
+    roots: Any  # NaN where there is none
+    log_betas: Any  # of the product of the βs, by which it is divided
+    dimension: int
+
+    def miss_probability(self, limit: Any) -> jax.Array:
+        """The chance that the random start hides an eigenvalue at or beyond each ``limit``.
+
+        That must lie outside the roots. The vector has length 1, so such an eigenvector's share of
+        the start is below 1 / |p(limit)| (van Dorsselaer, Hochstenbach and van der Vorst, 2000).
+        """
+        log_growth = jnp.nansum(jnp.log(abs(limit[..., None] - self.roots)), -1) - self.log_betas
+        return jnp.exp(jnp.minimum(0, math.log(2 * self.dimension / math.pi) / 2 - log_growth))
+
+
 class Krylov(NamedTuple):
     """An orthonormal basis and what is known of the matrix A on it.
 
@@ -46,13 +70,22 @@ class Krylov(NamedTuple):
         """‖A·y − θ·y‖ for each active Ritz pair, by the Lanczos relation."""
         return abs(self.vectors @ self.coupling)
 
+    @property
+    def polynomial(self) -> Polynomial:
+        """A basis of the whole space hides nothing."""
+        dimension = self.basis.shape[1]
+        log_betas = jnp.where(
+            self.size == dimension, -jnp.finfo(self.log_betas.dtype).max, self.log_betas
+        )
+        return Polynomial(jnp.concatenate([self.values, self.discarded]), log_betas, dimension)
+
     def combine(self, coordinates: jax.Array) -> jax.Array:
         return coordinates @ self.basis
 
 
 def rows_within(max_bytes: float, wanted: int, needed: int, like: jax.Array) -> int:
-    """How many rows the basis may have. Each takes itself, its image, and half to restart."""
-    per_row = 2.5 * like.size * like.dtype.itemsize
+    """How many rows the basis may have."""
+    per_row = VECTORS_PER_ROW * like.size * like.dtype.itemsize
     rows = min(wanted, like.size, int(max_bytes / per_row))
     if rows < min(needed, like.size):
         raise ValueError(
@@ -113,20 +146,6 @@ def run(
 
 # A loop that runs once or not at all changes the basis in place, whereas lax.cond copies it.
 _when = jax.lax.while_loop
-
-
-def miss_probability(space: Krylov, limit: jax.Array) -> jax.Array:
-    """The chance that the random start hides an eigenvalue at or beyond ``limit``.
-
-    The limit must lie outside the Ritz values. The next row is p(A)·start for a known polynomial
-    p and has length 1, so such an eigenvector's share of the start is below 1 / |p(limit)|
-    (van Dorsselaer, Hochstenbach and van der Vorst, 2000).
-    """
-    dimension = space.basis.shape[1]
-    roots = jnp.concatenate([space.values, space.discarded])
-    log_growth = jnp.nansum(jnp.log(abs(limit - roots))) - space.log_betas
-    chance = jnp.exp(jnp.minimum(0, math.log(2 * dimension / math.pi) / 2 - log_growth))
-    return jnp.where(space.size == dimension, 0, chance)
 
 
 def ritz_pairs(matrix: jax.Array, used: jax.Array, priority: Priority) -> tuple[Any, Any]:

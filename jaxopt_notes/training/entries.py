@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.evidence import spectrum_ends
+from jaxopt_notes.curvature.stability import followed
 from jaxopt_notes.training.state import Best, Job, Model, Progress, Stopping, Tally
 from jaxopt_notes.transforms.scaling import learning_rate_at
 
@@ -40,6 +41,9 @@ def record(job: Job, progress: Progress, scores: Entry | None = None) -> tuple[P
         **_eigenvalues(job, model),
         **scores,
     }
+    if job.probe is not None:
+        entry["sharpness"], entry["largest_rate"], sharpest = _stability(job, progress)
+        progress = progress._replace(sharpest=sharpest)
     best = progress.best
     if best is not None and job.stopping is not None:
         challenged = _challenged(best, job.stopping, model, entry, position.entries)
@@ -62,6 +66,21 @@ def _eigenvalues(job: Job, model: Model) -> Entry:
     with jax.default_matmul_precision("highest"):
         ends = spectrum_ends(job.curvature.with_model(*model[:2]), job.key).astype(float)
     return {"smallest_eigenvalue": ends[0], "largest_eigenvalue": ends[1]}
+
+
+def _stability(job: Job, progress: Progress) -> tuple[jax.Array, ...]:
+    """At the parameters that the optimizer steps from."""
+    assert job.probe is not None
+    assert progress.sharpest is not None
+    objective, response = job.probe
+    params, state, _ = progress.model
+    key = jax.random.fold_in(job.key, progress.position.steps)
+    with jax.default_matmul_precision("highest"):
+        found = response(progress.optimizer, params)
+        *numbers, direction = followed(
+            objective.with_model(params, state), found, progress.sharpest, key
+        )
+    return *(x.astype(float) for x in numbers), direction
 
 
 def _challenged(best: Best, stopping: Stopping, model: Model, entry: Entry, index: Any) -> Best:

@@ -60,7 +60,7 @@ class Feed:
     def __init__(self, objective: Objective, stream: Stream, accumulate: int) -> None:
         self._streamed, self._accumulate = Streamed(objective, stream), accumulate
         batches = stream.batches(objective.layout)
-        first = next(batches)
+        self.first = first = next(batches)
         self.example = resized(first, rows_in(first))
         self._begun: Iterator[Tree] | None = itertools.chain([first], batches)
 

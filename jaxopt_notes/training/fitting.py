@@ -45,6 +45,7 @@ def fit(
     penalty: Callable[[Tree], jax.Array] | None = None,
     accumulate: int = 1,
     eigenvalues: bool = False,
+    stability: bool | int = False,
     callback: Callable[[Run], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -82,6 +83,7 @@ def fit(
         penalty: One of ``jn.regularizers``, applied through its prox so that zeros are exact.
         accumulate: Batches per step. The gradient is that of one call on all their rows.
         eigenvalues: Whether to record the Hessian's smallest and largest in each entry.
+        stability: Whether to record what ``jn.stability`` gives, on 256 rows or on that many.
         callback: Called with the run so far after each entry. Returning ``True`` stops it.
         checkpoint: A directory to save to, and to resume from if it holds this run.
         checkpoint_every: Entries between saves. By default saving takes a twentieth of the time.
@@ -121,6 +123,7 @@ def fit(
         penalty=penalty,
         accumulate=accumulate,
         eigenvalues=eigenvalues,
+        stability=stability,
         mesh=mesh,
         seed=seed,
         packing=checkpoint is None,  # so that a stored state mirrors the parameters

@@ -34,6 +34,9 @@ class History(NamedTuple):
     """On the validation data, or on the training data if there is none."""
     step: Any
     """How many steps had been taken; −1 for an entry that was not completed."""
+    sharpness: Any
+    """As ``stability`` has it, on a few rows of the training data."""
+    largest_rate: Any
 
     @classmethod
     def of(cls, table: dict[str, Any]) -> "History":

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_notes._core import checks
+from jaxopt_notes._core.tracing import Traced
 from jaxopt_notes._core.trees import Tree
+from jaxopt_notes._objective.batches import Batches, rows_in
 from jaxopt_notes._objective.calling import (
     Loss,
     Mode,
@@ -19,12 +21,15 @@ from jaxopt_notes._objective.calling import (
     measured,
     scalar,
 )
-from jaxopt_notes._objective.objective import Objective
+from jaxopt_notes._objective.objective import Objective, placed
+from jaxopt_notes.curvature.stability import checked_response
 from jaxopt_notes.training.chunks import Columns
 from jaxopt_notes.training.entries import Entry
 from jaxopt_notes.training.history import METRIC
 from jaxopt_notes.training.state import Stopping
+from jaxopt_notes.transforms.value import Link
 
+_PROBED_ROWS = 256
 _SIGNS = {"min": 1, "max": -1}
 
 
@@ -65,15 +70,37 @@ def _scores(loss: Loss | None, metrics: dict[str, Loss], model: Tree, *rest: Any
     return {name: x.astype(float) for name, x in found.items()}
 
 
+def probe(
+    objective: Objective, first: Tree, rows: Any, optimizer: Link
+) -> tuple[Objective, Traced]:
+    """For stability, on rows from all over the data, or on the ``first`` batch of a stream."""
+    rows = _PROBED_ROWS if rows is True else checks.count("stability", rows)
+    data, size = (
+        (objective.batches.data, objective.batches.size) if objective.batches else (first, None)
+    )
+    chosen = np.linspace(0, rows_in(data), min(rows, rows_in(data)), endpoint=False).astype(
+        np.int32
+    )
+    with objective.layout.entered():
+        batches = Batches.of(jax.tree.map(lambda x: x[chosen], data), size)
+        response = checked_response(optimizer, objective.params)
+    analysed = objective.changed(mode=Mode.ANALYSIS, output=scalar).over(
+        placed(batches, objective.layout)
+    )
+    return analysed.traced().on_device().with_model(None, {}), objective.layout.put(response)
+
+
 def columns(
     own: Collection[str],
     metrics: Collection[str],
     scores: Objective | None,
     validates: bool,
     eigenvalues: bool,
+    stability: bool,
 ) -> Columns:
     names = ["train_loss", "gradient_norm", "learning_rate"]
     names += ["smallest_eigenvalue", "largest_eigenvalue"] * eigenvalues
+    names += ["sharpness", "largest_rate"] * stability
     if validates and scores is not None:  # in evaluation, the loss may return other metrics
         names += scores.output_names
     else:

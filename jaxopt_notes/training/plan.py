@@ -82,6 +82,7 @@ def make_plan(
     penalty: Callable[[Tree], jax.Array] | None = None,
     accumulate: int = 1,
     eigenvalues: bool = False,
+    stability: bool | int = False,
     mesh: Mesh | None = None,
     seed: Seed = 0,
     packing: bool = True,
@@ -132,9 +133,11 @@ def make_plan(
         held = Batches.of(checked_rows(validation, "validation"), batch_size, lengths[1])
         scoring = scoring.over(placed(held, read.layout))
     scores = _for_job(scoring) if scoring and not scored else None
-    columns = monitoring.columns(own, metrics, scores, validation is not None, bool(eigenvalues))
+    columns = monitoring.columns(
+        own, metrics, scores, validation is not None, bool(eigenvalues), bool(stability)
+    )
     is_small = _is_small(read)
-    is_packed = packing and is_small and optimizer_state is None and mesh is None
+    is_packed = packing and is_small and optimizer_state is None and mesh is None and not stability
     running = packed_if_faster(link, read.params) if is_packed else link
     job = Job(
         objective=training,
@@ -149,6 +152,9 @@ def make_plan(
         scores=scores,
         curvature=_for_job(read.changed(mode=Mode.ANALYSIS, output=scalar))
         if eigenvalues
+        else None,
+        probe=monitoring.probe(read, feed and feed.first, stability, optimizer)
+        if stability
         else None,
         stopping=monitoring.stopping(columns, patience, min_delta, monitor, mode),
     )

@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.compilation import compiled
+from jaxopt_notes._core.coordinates import Coordinates
+from jaxopt_notes._core.tracing import Traced
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.devices import Layout
 from jaxopt_notes._objective.models import State
@@ -38,6 +40,7 @@ class Job(NamedTuple):
     tallied: tuple[str, ...]  # the loss's own metrics, unless validation measures them
     scores: Objective | None  # the validation loss and the metrics, from data in memory
     curvature: Objective | None  # whose eigenvalues are recorded
+    probe: tuple[Objective, Traced] | None  # a few rows, and the optimizer's response
     stopping: Stopping | None
 
     @property
@@ -84,6 +87,7 @@ class Progress(NamedTuple):
     previous: Model  # the model before the last step
     optimizer: Any
     best: Best | None
+    sharpest: jax.Array | None  # the direction at the last entry, from which the next search starts
     tally: Tally
     position: Position  # it stands still after a failure
     order: jax.Array | None  # of the rows in this epoch
@@ -130,6 +134,7 @@ def start(job: Job, model: Model, optimizer: Any = None) -> Progress:
         previous=model,
         optimizer=optimizer,
         best=job.stopping and Best(Model(params, state), highest, zero - 1, highest, zero),
+        sharpest=job.probe and jnp.zeros(Coordinates(params).size, Coordinates(params).dtype),
         tally=Tally.empty(job),
         position=Position(*[zero] * len(Position._fields)),
         order=jnp.zeros(batches.lengths[-1], np.int32) if is_shuffled else None,

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import checks
-from jaxopt_notes._core.trees import abs_square, in_precision_of
+from jaxopt_notes._core.trees import Tree, abs_square, each, in_precision_of
 from jaxopt_notes.transforms.algebra import chain, modulated, parallel, pointwise, ratio, timed
 from jaxopt_notes.transforms.moments import bias_correction, mean_square, momentum
+from jaxopt_notes.transforms.rules import Probe, when_probed
 from jaxopt_notes.transforms.scaling import identity, root, times
 from jaxopt_notes.transforms.settings import Decay, DType, Flag, Forgetting, NonNegative
 from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
@@ -61,7 +62,10 @@ def _look_ahead(now: Forgetting, following: Forgetting) -> Link:
         of_gradient = times(now.rest / weight)
         return weight, lambda x: of_mean(x.mean) + of_gradient(x.gradient)
 
-    return modulated(step)
+    def in_the_long_run(updates: Tree, weight: jax.Array, _: Probe) -> tuple[Tree, jax.Array]:
+        return each(step(jnp.ones_like(weight))[1], updates), weight
+
+    return when_probed(rule_of(modulated(step)), in_the_long_run)
 
 
 @piece

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Path, Tree, each, is_complex
 from jaxopt_notes.transforms.elementwise import unless_elementwise
-from jaxopt_notes.transforms.rules import Role, Rule, counted, made_of, outdated
+from jaxopt_notes.transforms.rules import Probe, Role, Rule, counted, made_of, outdated
 from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
 
 
@@ -91,6 +91,17 @@ def _takes_by_name(join: Callable[..., Any], names: Collection[str]) -> bool:
     return set(names) <= {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
 
 
+def _held(divisor: Rule) -> Callable[..., tuple[Tree, Any]]:
+    """Under a probe, a divisor is a constant."""
+
+    def update(updates: Tree, state: Any, params: Tree, probe: Probe) -> tuple[Tree, Any]:
+        given = jax.lax.stop_gradient((updates, state, params))
+        output, _ = divisor.update(*given, probe=probe._replace(holds=True))
+        return output if probe.divides else each(jnp.ones_like, output), given[1]
+
+    return update
+
+
 @piece
 def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rule:
     """Give one input to every branch, and join their outputs leaf by leaf.
@@ -112,7 +123,11 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         outputs, new = {}, {}
         for name, rule in rules.items():
-            outputs[name], new[name] = rule.update(updates, state[name], params, **extra)
+            is_divisor = join is operator.truediv and bool(outputs)
+            run = (
+                _held(rule) if is_divisor and isinstance(extra.get("probe"), Probe) else rule.update
+            )
+            outputs[name], new[name] = run(updates, state[name], params, **extra)
         return each(joined, *outputs.values()), new
 
     whole = _together(rules, update)

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core.trees import abs_square, plus
+from jaxopt_notes._core.trees import Tree, abs_square, each, plus, widen
 from jaxopt_notes.transforms.algebra import modulated, recurrence
+from jaxopt_notes.transforms.rules import Probe, when_probed
 from jaxopt_notes.transforms.scaling import at_least_tiny, root_of, times
 from jaxopt_notes.transforms.settings import (
     Decay,
@@ -21,7 +22,12 @@ from jaxopt_notes.transforms.value import Link, packable, piece
 
 def _tracking(step: Callable[[Any, Any], Any], initial: Any) -> Link:
     """A recurrence whose output is its memory."""
-    return packable(recurrence(lambda memory, x: (new := step(memory, x), new), initial))
+
+    def held(updates: Tree, memory: Tree, probe: Probe) -> tuple[Tree, Tree] | None:
+        return (each(lambda _, x: widen(x), updates, memory), memory) if probe.holds else None
+
+    tracker = recurrence(lambda memory, x: (new := step(memory, x), new), initial)
+    return when_probed(packable(tracker), held)
 
 
 def _zeros(dtype: Any) -> Callable[[jax.Array], jax.Array]:
@@ -149,11 +155,17 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
     8
     """
 
-    def step(weight: jax.Array) -> tuple[jax.Array, Any]:
-        weight = decay.average(weight, 1)
-        return weight, times(1 / (jnp.sqrt(weight) if after_root else weight))
+    def undoing(weight: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        return times(1 / (jnp.sqrt(weight) if after_root else weight))
 
-    return packable(modulated(step))
+    def step(weight: jax.Array) -> tuple[jax.Array, Any]:
+        return (new := decay.average(weight, 1)), undoing(new)
+
+    def probed(updates: Tree, weight: jax.Array, probe: Probe) -> tuple[Tree, jax.Array]:
+        """Outside a denominator it only fades, which has no say in the long run."""
+        return each(undoing(weight), updates) if probe.holds else updates, weight
+
+    return when_probed(packable(modulated(step)), probed)
 
 
 @piece

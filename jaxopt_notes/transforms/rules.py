@@ -82,6 +82,28 @@ def made_of(
     return Rule(init, update, role_of(rules), rate, obstacle)
 
 
+class Probe(NamedTuple):
+    """The extra argument ``probe``, with which ``response`` asks for a step that is linear."""
+
+    unit: Any = 1.0  # of learning rates
+    divides: bool = True  # whether a ratio divides at all
+    holds: bool = False  # inside a denominator, where memories are read but not changed
+
+
+def when_probed(rule: Rule, update: Callable[[Tree, Any, Probe], tuple[Tree, Any] | None]) -> Rule:
+    """``rule``, with another ``update`` for a probe. If that gives ``None``, the usual one runs."""
+
+    def either(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        answer = (
+            update(updates, state, extra["probe"])
+            if isinstance(extra.get("probe"), Probe)
+            else None
+        )
+        return answer or rule.update(updates, state, params, **extra)
+
+    return rule._replace(update=either)
+
+
 class Landing(NamedTuple):
     """The state of a search: the point that it chose, and the gradient and the value there.
 
@@ -145,6 +167,8 @@ def adopted(foreign: Any) -> Rule:
     foreign = optax.with_extra_args_support(foreign)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        if isinstance(extra.get("probe"), Probe):
+            raise ValueError("no largest stable rate can be derived through a link of optax's")
         whole = updates if params is None else thawed(updates, params)
         whole, state = foreign.update(whole, state, params, **extra)
         return each(lambda _, new: new, updates, whole), state

@@ -11,7 +11,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.select import chosen
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
-from jaxopt_notes.transforms.rules import Role, Rule, rate_of, when
+from jaxopt_notes.transforms.rules import Probe, Role, Rule, rate_of, when, when_probed
 from jaxopt_notes.transforms.settings import Count, Key, Limit, Mask, NonNegative, Real
 from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
 
@@ -126,7 +126,13 @@ def learning_rate(learning_rate: NonNegative) -> Rule:
     """
     record = Rate(learning_rate)
     stepping = modulated(lambda _: (record, times(-learning_rate)), record)
-    return packable(stepping)._replace(role=Role.LEARNING_RATE, rate=lambda step: learning_rate)
+
+    def in_units(updates: Tree, state: Rate, probe: Probe) -> tuple[Tree, Rate]:
+        share = jnp.where(probe.unit > 0, learning_rate / trees.nonzero(probe.unit), 1)
+        return each(times(-share), updates), Rate(trees.in_precision_of(learning_rate, state.rate))
+
+    rule = when_probed(packable(stepping), in_units)
+    return rule._replace(role=Role.LEARNING_RATE, rate=lambda step: learning_rate)
 
 
 def learning_rate_at(optimizer: Link, step: Any) -> jax.Array:

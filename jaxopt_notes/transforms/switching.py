@@ -113,19 +113,21 @@ def current_learning_rate(state: Any) -> jax.Array:
     >>> print(jn.current_learning_rate(optimizer.init(jnp.zeros(3))))
     0.5
     """
-    rates = _rates(state)
+    rates = recorded_rates(state)
     if len(rates) != 1:
         places = f", at {', '.join(rates)}; pass one part of it" if rates else ""
         raise ValueError(f"the state records {len(rates)} learning rates{places}")
     return rates.popitem()[1]
 
 
-def _rates(state: Any) -> dict[str, jax.Array]:
+def recorded_rates(state: Any) -> dict[str, jax.Array]:
     found = {}
     for path, node in jax.tree.leaves_with_path(state, lambda x: isinstance(x, Rate | Phases)):
         if isinstance(node, Rate):
             found[trees.name_of(path)] = jax.tree.leaves(node)[0]
-        elif isinstance(node, Phases) and _rates(tuple(node)):
-            before, after = (current_learning_rate(s) if _rates(s) else 0.0 for s in node[1:])
+        elif isinstance(node, Phases) and recorded_rates(tuple(node)):
+            before, after = (
+                current_learning_rate(s) if recorded_rates(s) else 0.0 for s in node[1:]
+            )
             found[trees.name_of(path)] = jnp.where(node.switched[...], after, before)
     return found

@@ -51,11 +51,11 @@ def allowed_kinds(values, eps):
     return kinds
 
 
-def check_verdict(matrix, seed):
+def check_verdict(matrix, seed, **options):
     """Assert that the verdict is not wrong. Returns whether there is one, and the spectral gap."""
     values = np.linalg.eigvalsh(matrix.astype(float))
     x = np.zeros(len(matrix), matrix.dtype)
-    point = jn.classify(quadratic, x, matrix[None], method="lanczos", seed=seed)
+    point = jn.classify(quadratic, x, matrix[None], method="lanczos", seed=seed, **options)
     allowed = allowed_kinds(values, np.finfo(matrix.dtype).eps)
     if np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):  # whose entries are exact
         allowed |= allowed_kinds(np.sign(np.diag(matrix)), 0)
@@ -64,12 +64,12 @@ def check_verdict(matrix, seed):
     return point.kind != jn.Kind.UNDETERMINED, gap
 
 
-def check_pairs(matrix, seed, k, which):
+def check_pairs(matrix, seed, k, which, method="lanczos", **options):
     """Assert that the residuals are true, and so is ``converged``. Returns that flag."""
     exact, eps = matrix.astype(float), np.finfo(matrix.dtype).eps
     values = np.linalg.eigvalsh(exact)
     H = jn.hessian(quadratic, np.zeros(len(matrix), matrix.dtype), matrix[None])
-    pairs = H.eigenpairs(k, which, method="lanczos", seed=seed)
+    pairs = H.eigenpairs(k, which, method=method, seed=seed, **options)
     found, vectors = np.asarray(pairs.values, float), np.asarray(pairs.vectors, float)
     rounding = eps * abs(values).max()
 

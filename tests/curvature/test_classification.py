@@ -103,10 +103,11 @@ def test_faint_negative_curvature_is_never_called_a_minimum(max_products):
     assert point.status is (jn.Status.SUCCESS if max_products == 3000 else jn.Status.OUT_OF_STEPS)
 
 
-def test_a_saddle_needs_few_products_and_a_minimum_states_its_confidence():
+def test_a_saddle_has_both_ends_and_a_minimum_states_its_confidence():
     x = np.zeros(2000)
     saddle = jn.classify(quadratic, x, np.diag(np.linspace(-1, 2, 2000))[None])
-    assert saddle.products < 6
+    assert (saddle.smallest, saddle.largest) == pytest.approx((-1, 2), rel=0.03)
+    assert saddle.products < 60
     minimum = jn.classify(quadratic, x, np.diag(np.linspace(1, 2, 2000))[None])
     assert minimum.kind is Kind.MINIMUM
     assert minimum.confidence > 0.99999

@@ -54,7 +54,10 @@ def plain(tree: Tree) -> Named:
 
 def _groups(progress: Progress) -> dict[str, Tree]:
     best = progress.best.model if progress.best else Model(None, {})
-    groups = progress.model._asdict() | {"optimizer": progress.optimizer}
+    groups = progress.model._asdict() | {
+        "optimizer": progress.optimizer,
+        "sharpest": progress.sharpest,
+    }
     return groups | {"best_params": best.params, "best_state": best.state}
 
 
@@ -108,6 +111,8 @@ def progress_of(saved: Saved, fresh: Progress) -> Progress:
         position=saved.position,
         initial_loss=about["initial_loss"],
     )
+    if "sharpest" in saved.arrays:
+        progress = progress._replace(sharpest=group("sharpest"))
     if about["tally"] is not None:
         sums, roundoff, squares = (np.array(about["tally"][name]) for name in Tally._fields)
         shares = np.full(fresh.tally.squares.shape, squares / fresh.tally.squares.size)

@@ -173,9 +173,12 @@ def _noise_between(validation: Any, test: Any, validation_rows: int) -> float | 
 
 
 def _sharpness(run: Run, point: Point | None) -> float | None:
-    if point is None:
-        return None
-    sharpness = float(run.history.learning_rate[run.params_epoch]) * float(point.largest)
+    """Rate × curvature, whose limit is 2. A limit that the run has recorded is scaled to that."""
+    rate, limits = float(run.history.learning_rate[run.params_epoch]), run.history.largest_rate
+    if limits is not None:
+        sharpness = 2 * rate / float(limits[run.params_epoch])
+    else:
+        sharpness = math.nan if point is None else rate * float(point.largest)
     return sharpness if math.isfinite(sharpness) else None
 
 

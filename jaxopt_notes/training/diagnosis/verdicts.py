@@ -159,7 +159,7 @@ class Diagnosis:
     rise: Any
     """If a run's training loss has risen, its earlier value and its last."""
     sharpness: Any
-    """The learning rate times the Hessian's largest eigenvalue."""
+    """The learning rate times the sharpness, scaled so that above 2 it is unstable."""
 
     @property
     def verdict(self) -> Verdict:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxopt_notes._core import checks
+from jaxopt_notes._core.bars import progress_bar
 from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._objective.calling import keywords_of
-from jaxopt_notes.training.display import progress_bar
 from jaxopt_notes.training.run import Run
 from jaxopt_notes.training.selection.cross_validation import CrossValidation
 from jaxopt_notes.training.selection.replay import replayed
