@@ -129,7 +129,7 @@ def _is_degenerate_limit(
     """
     value, descent = abs(here.value), history.descent(here)
     left = jnp.where(decrease <= tolerances.vanishing * value, decrease, jnp.fmax(decrease, value))
-    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.eps**2)
+    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.extreme)
     near = (abs(step) <= share * history.travel + tolerances.rounding * abs(here.x)).all()
     creeping = (here.noise < decrease) & (decrease < value / 4) & ~history.stalled
     return near & (left <= tolerances.vanishing * descent) & ~creeping
@@ -141,7 +141,7 @@ def _level(
     """The least change of f that a probe can trust. If all is exactly 0, any small one serves."""
     level = jnp.nan_to_num(explained, posinf=0)
     level += tolerances.vanishing * abs(here.value) if smooth else 4 * here.cancellation
-    small = (tolerances.eps**2 / trees.nonzero(model.scales.max())) ** 2
+    small = (tolerances.extreme / trees.nonzero(model.scales.max())) ** 2
     return jnp.where(level > 0, level, small) + jnp.finfo(level.dtype).tiny / tolerances.eps
 
 

@@ -58,6 +58,11 @@ class Tolerances(NamedTuple):
         return cls(eps, max(eps ** (2 / 3), 1e-6) if step is None else step)
 
     @property
+    def extreme(self) -> float:
+        """A rounding of a rounding: where shrinking toward 0 ends, and inversely, growing."""
+        return self.eps**2
+
+    @property
     def vanishing(self) -> float:
         """Of a value, relative to a larger one: far below its rounding, yet visible in slopes."""
         return self.eps**1.5
@@ -78,9 +83,19 @@ class Tolerances(NamedTuple):
         return self.noise + self.step**2
 
     @property
+    def residual(self) -> float:
+        """Of a linear system: about what iteration reaches with a moderate condition number."""
+        return self.eps**0.75
+
+    @property
     def cancellation(self) -> float:
         """Of a value, if terms cancel inside the function and take a third of the digits."""
         return self.eps ** (2 / 3)
+
+    @property
+    def first_order(self) -> float:
+        """Of the residuals of a method that gains digits at a steady rate, without Newton steps."""
+        return self.eps**0.6
 
     @property
     def half_digits(self) -> float:
@@ -99,7 +114,7 @@ class Tolerances(NamedTuple):
 
     @property
     def conflict(self) -> float:
-        """In allowed violations, one that a lack of digits cannot explain: a quarter of them."""
+        """In allowed violations: one that losing a quarter of the digits would not explain."""
         return self.eps**-0.25
 
     def zero_eigenvalue(self, scale: jax.Array, asymmetry: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import (
     THOROUGH,
@@ -72,26 +73,28 @@ def as_root(
 
 def _solve_definite(product: Product, b: jax.Array) -> jax.Array:
     """NaN if the system has no solution, as where a minimum is not isolated."""
-    eps = float(jnp.finfo(b.dtype).eps)
+    tolerances = Tolerances.for_solving(b)
     if not is_dense(b.size):
-        found = cg.solve(product, b, eps**0.75, 20 * b.size)
+        found = cg.solve(product, b, tolerances.residual, 20 * b.size)
         return jnp.where(found.code == Status.SUCCESS, found.x, jnp.nan)
     modes = ScaledEigh.of(matrix_of(product, b))
     along, firm = modes.vectors @ b, modes.values > 4 * modes.rounding
-    solvable = (firm | (abs(along) <= eps**0.5 * abs(along).max())).all()
+    solvable = (firm | (abs(along) <= tolerances.half_digits * abs(along).max())).all()
     return jnp.where(solvable, jnp.where(firm, along / modes.values, 0) @ modes.vectors, jnp.nan)
 
 
 def _solve_general(product: Product, b: jax.Array) -> jax.Array:
     """Likewise for any matrix. Redundant constraints make it singular, but leave a solution."""
-    eps = float(jnp.finfo(b.dtype).eps)
+    tolerances = Tolerances.for_solving(b)
     if not is_dense(b.size, THOROUGH):
+        allowed = tolerances.half_digits * trees.norm(b)
         x, _ = jax.scipy.sparse.linalg.gmres(
-            product, b, tol=eps**0.75, restart=100, maxiter=50, solve_method="incremental"
+            product, b, tol=tolerances.residual, restart=100, maxiter=50, solve_method="incremental"
         )
-        return jnp.where(trees.norm(product(x) - b) <= eps**0.5 * trees.norm(b), x, jnp.nan)
+        return jnp.where(trees.norm(product(x) - b) <= allowed, x, jnp.nan)
     transposed = matrix_of(product, b)
     lengths = trees.nonzero(column_lengths(transposed))
     columns, b = ScaledSVD.of((transposed / lengths).T), b / lengths
     unmet = jnp.where(columns.values == 0, b @ columns.left, 0)
-    return jnp.where(trees.norm(unmet) <= eps**0.5 * trees.norm(b), columns.solve(b), jnp.nan)
+    solvable = trees.norm(unmet) <= tolerances.half_digits * trees.norm(b)
+    return jnp.where(solvable, columns.solve(b), jnp.nan)

@@ -52,7 +52,7 @@ class Region:
         return jnp.inf
 
     def usable(self, x: jax.Array, gradient: jax.Array, direction: jax.Array) -> jax.Array:
-        """An uphill direction, less what would move held variables or lead out when reversed."""
+        """An uphill direction, less what would move the active set or lead out when reversed."""
         return direction
 
     def scaled(self, factor: jax.Array) -> "Region":
@@ -77,7 +77,7 @@ class Region:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Box(Region):
-    """Bounds. A variable that the gradient presses against one is held there."""
+    """Bounds. A variable that the gradient presses against one is in the active set."""
 
     lower: jax.Array
     upper: jax.Array

@@ -14,6 +14,7 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.methods.recipes import LBFGS
@@ -137,8 +138,8 @@ def _admm(
 def _iterate(
     objective: Objective, linear: Function, region: Proximal, method: Link, chosen: loop.Options
 ) -> _State:
-    x0, eps = objective.point, float(jnp.finfo(objective.point.dtype).eps)
-    tolerance = eps**0.6 if chosen.tolerance is None else chosen.tolerance
+    x0, tolerances = objective.point, Tolerances.for_solving(objective.point)
+    tolerance = tolerances.first_order if chosen.tolerance is None else chosen.tolerance
     inner_options = chosen._replace(max_steps=jnp.int32(MAX_STEPS), tolerance=None)
 
     def step(old: _State) -> _State:
@@ -161,7 +162,7 @@ def _iterate(
         sizes = jnp.stack([trees.norm((mapped, z)), trees.norm(pull)])
         largest = jnp.maximum(old.largest, sizes)
         # Either size can tend to 0, so it counts as no less than a share of its largest.
-        relative = residuals / trees.nonzero(jnp.maximum(sizes, eps**0.25 * largest))
+        relative = residuals / trees.nonzero(jnp.maximum(sizes, largest / tolerances.conflict))
         factor = jnp.clip(jnp.sqrt(relative[0] / relative[1]), 0.01, 100)
         due = (old.steps < _STEPS_BETWEEN_BALANCING) | (old.steps % _STEPS_BETWEEN_BALANCING == 0)
         rho = old.rho * jnp.where(due & (abs(jnp.log(factor)) > jnp.log(_IMBALANCE)), factor, 1)

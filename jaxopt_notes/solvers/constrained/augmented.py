@@ -184,7 +184,7 @@ def _status(state: _State, found: _Minimum, rounds: jax.Array, tolerances: Toler
         (state.restoring, RUNNING),
         (finished & (found.code == Status.STALLED), _uncertified(state.resets)),
         (finished, found.code),
-        (found.diverged & (state.horizon > tolerances.eps**-2), found.code),
+        (found.diverged & (state.horizon > 1 / tolerances.extreme), found.code),
     )
 
 

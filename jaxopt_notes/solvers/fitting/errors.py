@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg.dense import ScaledEigh, matrix_of
 from jaxopt_notes.linalg.eigen import ROUNDING, eigh
 from jaxopt_notes.linalg.newton import signs
@@ -17,6 +18,7 @@ def deviations(surface: Surface, x: jax.Array) -> jax.Array:
     them a third time, a rounding away, shows which curvatures are real.
     """
     gradient, product, eps = surface.derivatives(x)
+    tolerances = Tolerances.for_judging(x, eps=eps)
     first = ScaledEigh.of(matrix_of(product, x), eps)
     basis = first.vectors * jax.lax.rsqrt(jnp.maximum(abs(first.values), first.rounding))[:, None]
 
@@ -25,13 +27,13 @@ def deviations(surface: Surface, x: jax.Array) -> jax.Array:
         product = surface.derivatives(point)[1]
         return matrix_of(lambda v: basis @ product(factor * v @ basis), x) / factor
 
-    step = first._replace(rounding=eps ** (1 / 3)).solve_unsigned(gradient)
+    step = first._replace(rounding=tolerances.degenerate).solve_unsigned(gradient)
     beside = x * (1 + 4 * jnp.finfo(x.dtype).eps * signs(x)) - step
     jobs = jnp.stack([x, beside]), jnp.array([1, 0.7], x.dtype)
-    matrix, shaken = jax.lax.map(whitened, jobs)
+    matrix, nearby = jax.lax.map(whitened, jobs)
     values, vectors = eigh(matrix)
-    noise, modes = abs(vectors @ (shaken - matrix) @ vectors.T), vectors @ basis
-    firm = values > ROUNDING * jnp.diag(noise) + eps**0.5
+    noise, modes = abs(vectors @ (nearby - matrix) @ vectors.T), vectors @ basis
+    firm = values > ROUNDING * jnp.diag(noise) + tolerances.half_digits
     inverses = jnp.where(firm, 1 / values, 0)
 
     # An open mode may add any variance to a variable, unless only rounding has mixed it in.

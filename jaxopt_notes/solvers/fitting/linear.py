@@ -14,6 +14,7 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.tracing import trace
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.parameters import as_parameters
+from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import cg, exact
 from jaxopt_notes.linalg.dense import ScaledSVD
 from jaxopt_notes.solvers.fitting.nonlinear import standard_errors
@@ -153,19 +154,19 @@ def _operator(given: Any, name: str, like: Tree) -> Any:
 def _conjugate_gradient(A: Any, b: Tree, inverse: Any, tolerance: Any, max_steps: Any) -> Result:
     coordinates = Coordinates(b)
     right = coordinates.flat(b)
-    eps = float(jnp.finfo(right.dtype).eps)
+    tolerances = Tolerances.for_solving(right)
 
     def on_vectors(operator: Any) -> Callable[[jax.Array], jax.Array]:
         apply = operator if callable(operator) else lambda tree: operator @ tree
         return lambda v: coordinates.flat(apply(coordinates.tree(v)))
 
-    goal = eps**0.75 if tolerance is None else tolerance
+    goal = tolerances.residual if tolerance is None else tolerance
     limit = 10 * right.size if max_steps is None else max_steps
     precondition = None if inverse is None else on_vectors(inverse)
 
     def solve(product: Any, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         found = cg.solve(product, right, goal / 2, limit, precondition)
-        rounding = 16 * eps * found.scale * trees.norm(found.x) * (tolerance is None)
+        rounding = tolerances.rounding * found.scale * trees.norm(found.x) * (tolerance is None)
         true = trees.norm(right - product(found.x)) <= goal * trees.norm(right) + rounding
         code = jnp.where((found.code == Status.SUCCESS) & ~true, Status.STALLED, found.code)
         return found.x, (code, found.steps)
