@@ -92,7 +92,8 @@ def certify(
     rays = probe(sample, here, ways, level / 4, smooth)
 
     predicted = stretch * (stretch * model.curvature + jnp.array([-2, 2]) * free_decrease)
-    quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > level).any()
+    allowed = level + _slope_error(here, stretch * model.step, model, tolerances)
+    quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > allowed).any()
     saturated = jnp.array(False)
     if history is not None:
         saturated = _is_saturated(rays, insensitive * history.start.gradient)
@@ -145,6 +146,12 @@ def _level(
     return jnp.where(level > 0, level, small) + jnp.finfo(level.dtype).tiny / tolerances.eps
 
 
+def _slope_error(here: Sample, way: jax.Array, model: Newton, tolerances: Tolerances) -> jax.Array:
+    """The rounding in wayᵀ·H·way and in two of gᵀ·way, whose scaled terms are about 1 and √f."""
+    length = jnp.where(model.scales > 0, abs(way) / model.scales, 0).sum()
+    return tolerances.rounding * length * (length + 2 * jnp.sqrt(abs(here.value)))
+
+
 def _directions(
     system: NewtonSystem,
     model: Newton,
@@ -183,8 +190,8 @@ def _is_saturated(rays: Ray, first_slopes: jax.Array) -> jax.Array:
 
 def _is_one_sided(rays: Ray) -> jax.Array:
     forward, backward = rays.level_steps.T
-    unbent = ~jnp.isnan(rays.slope).any(1)
-    return (unbent & (abs(forward - backward) >= ONE_SIDED)).any()
+    comparable = (~jnp.isnan(rays.slope) & (rays.length == 0)).all(1)  # neither bent nor falling
+    return (comparable & (abs(forward - backward) >= ONE_SIDED)).any()
 
 
 def _way_down(

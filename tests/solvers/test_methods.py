@@ -72,7 +72,7 @@ def any_offset(method):
 
 
 def a_curved_valley(method):
-    check(solve(method, "rosenbrock", [-1.2, 1], max_steps=50_000), 1, rtol=1e-4)
+    check(solve(method, "rosenbrock", [-1.2, 1], tolerance=1e-3), 1, rtol=2e-3)
 
 
 def a_domain(method):

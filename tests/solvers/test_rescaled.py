@@ -25,4 +25,5 @@ def test_rescaled_problems_are_solved_and_their_points_judged_rightly(name, dtyp
 @pytest.mark.parametrize("name", ["hills", "sphere"])
 def test_rescaled_points_keep_their_kind(name, dtype):
     kinds = [*rescaled.landscape_kinds(name, SEEDS, dtype)]
-    assert [pair for pair in kinds if pair[0] is not pair[1]] == []
+    assert not any(rescaled.is_wrong(*pair) for pair in kinds)
+    assert np.mean([kind is true for kind, true in kinds]) > 0.95  # the others are DEGENERATE

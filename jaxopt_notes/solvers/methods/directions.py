@@ -148,6 +148,8 @@ def inverse_hessian(dfp: Flag = False) -> Rule:
         return {"matrix": jnp.zeros((x.size, x.size), x.dtype)}
 
     def step(old: _Arrays, g: jax.Array, s: jax.Array, y: jax.Array) -> tuple[_Arrays, jax.Array]:
+        # The updates depend only on the ratio of s to y, whose squares might underflow.
+        s, y = (trees.rescaled(v, trees.reciprocal_scale(abs(y).max())) for v in (s, y))
         sy, yy, known = s @ y, y @ y, old["matrix"][0, 0] != 0
         matrix = jnp.where(known, old["matrix"], sy / yy * jnp.eye(g.size, dtype=g.dtype))
         hy = matrix @ y
