@@ -11,8 +11,9 @@ from jaxopt_notes.linalg.lanczos import Product
 
 _ROWS_PER_BLOCK = 32
 
-QUICK, THOROUGH = 128, 1024
-"""About how many products iteration takes: for a quick look, and if nothing faint may be missed."""
+STEP, QUICK, THOROUGH = 64, 128, 1024
+"""About how many products iteration takes: for a Newton step, for a quick look at a spectrum, and
+if nothing faint may be missed."""
 
 
 def is_dense(size: int, products: int = QUICK) -> bool:

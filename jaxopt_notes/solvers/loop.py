@@ -14,7 +14,7 @@ from jaxopt_notes.curvature.certify import Certificate, certify
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import newton
-from jaxopt_notes.linalg.dense import QUICK, is_dense
+from jaxopt_notes.linalg.dense import STEP, is_dense
 from jaxopt_notes.solvers import termination
 from jaxopt_notes.solvers.methods.line_search import HALVINGS
 from jaxopt_notes.solvers.polish import polish
@@ -166,7 +166,7 @@ def _certify(problem: _Problem, here: Sample, progress: Progress) -> Certificate
     # A bound may block the way down that was found, and leave another one open in the interior.
     system = region.newton_system(here.x, gradient, product, interior=history.stalled)
     purpose: newton.Purpose = "search" if options.escape_saddles else "step"
-    products = options.subproblem.products if options.subproblem else QUICK
+    products = options.subproblem.products if options.subproblem else STEP
     model = newton.solve(system, eps, purpose, is_dense(x.size, products))
     found = certify(surface.sample, here, system, model, tolerances, history, region.smooth)
     return found._replace(

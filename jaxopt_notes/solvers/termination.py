@@ -10,7 +10,7 @@ from jaxopt_notes._core.results import Status
 from jaxopt_notes.curvature.certify import Certificate, History
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import DRIFT, FAR, Tolerances
-from jaxopt_notes.linalg.dense import is_dense
+from jaxopt_notes.linalg.dense import STEP, is_dense
 
 RUNNING = -1
 _MOST_STALLS = 3  # one round to try each of: a second look, the interior of the bounds, a last look
@@ -119,7 +119,7 @@ def _is_endless_valley(
 ) -> jax.Array:
     """A valley that leads to infinity looks like a symmetry, except that the run followed it."""
     model, history = certificate.model, progress.history
-    singular = model.singular & is_dense(here.x.size)
+    singular = model.singular & is_dense(here.x.size, STEP)  # iteration cannot tell
     unimportant = progress.travel <= model.scales * here.noise**0.5
     far = abs(history.start.x) < tolerances.half_digits * abs(here.x)
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)

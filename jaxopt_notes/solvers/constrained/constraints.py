@@ -17,7 +17,7 @@ from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.tolerances import Tolerances
-from jaxopt_notes.linalg.dense import QUICK, THOROUGH, is_dense
+from jaxopt_notes.linalg.dense import QUICK, STEP, THOROUGH, is_dense
 from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
@@ -106,7 +106,7 @@ class Constraints(NamedTuple):
     @property
     def products(self) -> int:
         """About how many an iterative step takes: each constraint adds a stiff direction."""
-        return min(QUICK // 2 + 4 * self.equal.size, THOROUGH)
+        return min(STEP + 4 * self.equal.size, THOROUGH)
 
     @property
     def is_dense(self) -> bool:
