@@ -75,10 +75,7 @@ def certify(
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
     short = (abs(step) <= tolerances.step * sizes).all()
-    invisible = decrease <= tolerances.decrease * abs(here.value)
-    invisible |= (decrease <= resolution) & _is_rounding(
-        here, system, model, resolution, tolerances
-    )
+    invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)
     candidate = model.reliable & (exact | short | invisible)
 
     level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
@@ -97,15 +94,18 @@ def certify(
     saturated = jnp.array(False)
     if history is not None:
         saturated = _is_saturated(rays, insensitive * history.start.gradient)
+    way_down = _way_down(here, rays, ways, saturated, model.curves_down)
+    # Negative curvature along which f does not fall is as doubtful as none.
+    singular = model.singular | (model.curves_down & ~way_down.any())
     # Along a symmetry the step is noise divided by noise, and would only make the point wander.
-    wanders = model.singular & (decrease <= here.noise)
+    wanders = singular & (decrease <= here.noise)
     return Certificate(
-        stationary=candidate & (exact | quadratic | (invisible & model.singular)),
+        stationary=candidate & (exact | quadratic | (invisible & singular)),
         step=jnp.where(wanders, system.offset + system.lift(model.damped), step),
         decrease=decrease,
         resolution=resolution,
         quadratic=quadratic,
-        way_down=_way_down(here, rays, ways, saturated, model.curves_down),
+        way_down=way_down,
         one_sided=_is_one_sided(rays),
         saturated=saturated,
         model=model,
@@ -113,12 +113,22 @@ def certify(
     )
 
 
-def _is_rounding(
-    here: Sample, system: NewtonSystem, model: Newton, resolution: jax.Array, tolerances: Tolerances
+def _is_invisible(
+    here: Sample,
+    system: NewtonSystem,
+    model: Newton,
+    decrease: jax.Array,
+    resolution: jax.Array,
+    tolerances: Tolerances,
 ) -> jax.Array:
-    """Whether rounding x explains the gradient, with no slope left where curvature is unknown."""
+    """Whether the decrease is lost in the rounding of f, or of x.
+
+    For the second, rounding x must explain the gradient, and leave no slope along flat directions.
+    """
     explained = (abs(system.gradient) <= tolerances.rounding * model.sensitivity).all()
-    return explained & (model.singular_decrease <= here.noise + tolerances.degenerate * resolution)
+    level = model.singular_decrease <= here.noise + tolerances.degenerate * resolution
+    by_x = (decrease <= resolution) & explained & level
+    return by_x | (decrease <= tolerances.decrease * abs(here.value))
 
 
 def _is_degenerate_limit(

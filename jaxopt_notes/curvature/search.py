@@ -93,7 +93,7 @@ class _Place(NamedTuple):
     vectors: jax.Array
     slopes: jax.Array  # the gradient in their basis
     zero: jax.Array
-    index: jax.Array
+    negatives: jax.Array
     stationary: jax.Array
     decrease: jax.Array
 
@@ -179,7 +179,7 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
         trust = jnp.where(error < 0.1, jnp.maximum(walk.trust, 2 * taken), walk.trust)
         trust = jnp.where(error < 0.5, trust, taken / 4)
 
-        arrived = here.stationary & (here.index == index)
+        arrived = here.stationary & (here.negatives == index)
         found = arrived & ~(
             there.stationary & (there.decrease < here.decrease / 2)
         )  # no more digits

@@ -53,7 +53,7 @@ class ScaledEigh(NamedTuple):
 
     values: jax.Array
     vectors: jax.Array
-    rounding: jax.Array  # the size of one rounding error among the values
+    rounding: Any  # the size of one rounding error among the values
     scales: jax.Array
 
     @classmethod

@@ -106,7 +106,7 @@ def equilibrate_product(product: Product, like: jax.Array) -> tuple[jax.Array, .
     If the rows are about even as they are, D is a multiple of the identity.
     """
 
-    def refine(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def refine(carry: Any) -> Any:
         scales, _, rounds, _ = carry
         lengths = scales * row_lengths(product, scales, rounds)
         longest = trees.nonzero(lengths.max())

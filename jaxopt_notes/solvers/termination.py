@@ -18,7 +18,8 @@ _MOST_STALLS = 3  # one round to try each of: a second look, the interior of the
 
 def first_of(*cases: tuple[Any, Any]) -> jax.Array:
     """The status of the first pair (condition, status) that holds, or else RUNNING."""
-    return jnp.select(*zip(*cases, strict=True), RUNNING).astype(jnp.int32)
+    conditions, codes = zip(*cases, strict=True)
+    return jnp.select(conditions, codes, RUNNING).astype(jnp.int32)
 
 
 class Progress(NamedTuple):
@@ -74,20 +75,18 @@ def status(
     """The status that a certificate supports, or RUNNING."""
     # Negative curvature along which f does not fall is blocked, or is that of a symmetry.
     way_down = certificate.falls | (certificate.model.curves_down & (progress.stalls == 0))
-    converged = _has_converged(here, certificate, progress, tolerances)
-    solved, stalled = (
-        certificate.stationary & converged & ~way_down,
-        progress.stalls >= _MOST_STALLS,
-    )
-    # On a tail like that of exp(−x), Newton's steps stay long while their decrease fades.
-    fading = ~certificate.stationary & (certificate.decrease <= here.noise)
-    tail = stalled | (progress.has_drifted & (solved | fading))
-    plateau = certificate.one_sided & tail
-    plateau |= (solved | stalled) & _is_plateau(here, certificate, progress, tolerances)
+    stalled = progress.stalls >= _MOST_STALLS
+    converged = stalled | _has_converged(here, certificate, progress, tolerances)
+    solved = certificate.stationary & converged & ~way_down
     # At a kink the predicted decrease is so large that the probes take anything for level.
     kink = certificate.decrease > abs(here.value) + progress.history.descent(here)
+    halted = solved | (stalled & ~kink)
+    # On a tail like that of exp(−x), Newton's steps stay long while their decrease fades.
+    fading = ~certificate.stationary & (certificate.decrease <= here.noise)
+    on_a_tail = (halted & stalled) | (progress.has_drifted & (solved | fading))
     return first_of(
-        (plateau & (solved | ~kink), Status.PLATEAU),
+        (certificate.one_sided & on_a_tail, Status.PLATEAU),
+        (halted & _is_plateau(here, certificate, progress, tolerances), Status.PLATEAU),
         (solved, Status.SUCCESS),
         (stalled & jnp.isnan(certificate.decrease), Status.NON_FINITE),
         (stalled, Status.STALLED),
