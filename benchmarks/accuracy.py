@@ -6,6 +6,7 @@ polishing, so that only the method moves the point; and then ``minimize`` with i
 DIR/linear/*.dat (https://www.itl.nist.gov/div898/strd/).
 """
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -33,6 +34,16 @@ METHODS = {
 }
 
 
+def solve(residuals, start, method):
+    """Problems of one size are branches of one function, so that they compile once."""
+    alike = [fn for fn, (other, _) in PROBLEMS.items() if len(other) == len(start)]
+    branches = [functools.partial(sum_of_squares, residuals=fn) for fn in alike]
+    index = np.int32(alike.index(residuals))
+    return jn.minimize(
+        lambda x, i: jax.lax.switch(i, branches, x), start, method, (index,), polish=method is None
+    )
+
+
 def more_garbow_hillstrom(methods=METHODS, dtypes=(np.float64, np.float32)):
     title = f"{len(PROBLEMS)} problems of Moré, Garbow and Hillstrom"
     table(title, "Method", "Precision", "Solved", "False successes", "Not solved")
@@ -41,9 +52,7 @@ def more_garbow_hillstrom(methods=METHODS, dtypes=(np.float64, np.float32)):
             false, failed = [], []
             for residuals, (start, _) in PROBLEMS.items():
                 with jax.enable_x64(dtype == np.float64):
-                    found = jn.minimize(
-                        sum_of_squares, start, method, residuals, polish=method is None
-                    )
+                    found = solve(residuals, start, method)
                 if not found.success:
                     failed.append(f"{residuals.__name__} ({found.status.name}, {found.value:.3g})")
                 elif not at_a_minimum(found.value, residuals, dtype):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes.curvature.probing import MOST_STEPS, Ray, Sample, Sampler, probe
-from jaxopt_notes.curvature.tolerances import ONE_SIDED, PROBE_MARGIN, Tolerances
+from jaxopt_notes.curvature.probing import GROWTH, MOST_STEPS, Ray, Sample, Sampler, probe
+from jaxopt_notes.curvature.tolerances import DRIFT, ONE_SIDED, PROBE_MARGIN, Tolerances
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
 # The directions that are probed. The last two need a history.
@@ -106,7 +106,7 @@ def certify(
         resolution=resolution,
         quadratic=quadratic,
         way_down=way_down,
-        one_sided=_is_one_sided(rays),
+        one_sided=_is_one_sided(rays, ways, sizes),
         saturated=saturated,
         model=model,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
@@ -198,10 +198,13 @@ def _is_saturated(rays: Ray, first_slopes: jax.Array) -> jax.Array:
     return (steps > 0).any() & ((steps < MOST_STEPS).any() | first_slopes.any())
 
 
-def _is_one_sided(rays: Ray) -> jax.Array:
+def _is_one_sided(rays: Ray, ways: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Whether f stays level much longer on one side, and for more than a few roundings of x."""
     forward, backward = rays.level_steps.T
     comparable = (~jnp.isnan(rays.slope) & (rays.length == 0)).all(1)  # neither bent nor falling
-    return (comparable & (abs(forward - backward) >= ONE_SIDED)).any()
+    growth = GROWTH ** jnp.maximum(forward, backward).astype(ways.dtype)
+    far = (abs(ways) * growth[:, None] > DRIFT * sizes).any(1)
+    return (comparable & far & (abs(forward - backward) >= ONE_SIDED)).any()
 
 
 def _way_down(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes.curvature.tolerances import Tolerances
 
-_GROWTH = 4
+GROWTH = 4
 MOST_STEPS = 64  # they span 38 orders of magnitude
 
 
@@ -88,7 +88,7 @@ def _follow(
             slope=jnp.where(ray.evaluations == 0, straight, ray.slope),
             evaluations=ray.evaluations + 1,
         )
-        return ray, _GROWTH * t, (falls | stays_level) & (ray.evaluations < MOST_STEPS)
+        return ray, GROWTH * t, (falls | stays_level) & (ray.evaluations < MOST_STEPS)
 
     ray = Ray(jnp.int32(0), 0 * sign, here.value, sign * jnp.nan, jnp.int32(0))
     return jax.lax.while_loop(lambda carry: carry[2], extend, (ray, sign, way.any()))[0]
