@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes.curvature.probing import MOST_STEPS, Ray, Sample, Sampler, probe
-from jaxopt_notes.curvature.tolerances import ONE_SIDED, PROBE_MARGIN, Tolerances
+from jaxopt_notes.curvature.probing import GROWTH, MOST_STEPS, Ray, Sample, Sampler, probe
+from jaxopt_notes.curvature.tolerances import DRIFT, ONE_SIDED, PROBE_MARGIN, Tolerances
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
 # The directions that are probed. The last two need a history.
@@ -75,10 +75,7 @@ def certify(
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
     short = (abs(step) <= tolerances.step * sizes).all()
-    invisible = decrease <= tolerances.decrease * abs(here.value)
-    invisible |= (decrease <= resolution) & _is_rounding(
-        here, system, model, resolution, tolerances
-    )
+    invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)
     candidate = model.reliable & (exact | short | invisible)
 
     level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
@@ -92,32 +89,46 @@ def certify(
     rays = probe(sample, here, ways, level / 4, smooth)
 
     predicted = stretch * (stretch * model.curvature + jnp.array([-2, 2]) * free_decrease)
-    quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > level).any()
+    allowed = level + _slope_error(here, stretch * model.step, model, tolerances)
+    quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > allowed).any()
     saturated = jnp.array(False)
     if history is not None:
         saturated = _is_saturated(rays, insensitive * history.start.gradient)
+    way_down = _way_down(here, rays, ways, saturated, model.curves_down)
+    # Negative curvature along which f does not fall is as doubtful as none.
+    singular = model.singular | (model.curves_down & ~way_down.any())
     # Along a symmetry the step is noise divided by noise, and would only make the point wander.
-    wanders = model.singular & (decrease <= here.noise)
+    wanders = singular & (decrease <= here.noise)
     return Certificate(
-        stationary=candidate & (exact | quadratic | (invisible & model.singular)),
+        stationary=candidate & (exact | quadratic | (invisible & singular)),
         step=jnp.where(wanders, system.offset + system.lift(model.damped), step),
         decrease=decrease,
         resolution=resolution,
         quadratic=quadratic,
-        way_down=_way_down(here, rays, ways, saturated, model.curves_down),
-        one_sided=_is_one_sided(rays),
+        way_down=way_down,
+        one_sided=_is_one_sided(rays, ways, sizes),
         saturated=saturated,
         model=model,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
     )
 
 
-def _is_rounding(
-    here: Sample, system: NewtonSystem, model: Newton, resolution: jax.Array, tolerances: Tolerances
+def _is_invisible(
+    here: Sample,
+    system: NewtonSystem,
+    model: Newton,
+    decrease: jax.Array,
+    resolution: jax.Array,
+    tolerances: Tolerances,
 ) -> jax.Array:
-    """Whether rounding x explains the gradient, with no slope left where curvature is unknown."""
+    """Whether the decrease is lost in the rounding of f, or of x.
+
+    For the second, rounding x must explain the gradient, and leave no slope along flat directions.
+    """
     explained = (abs(system.gradient) <= tolerances.rounding * model.sensitivity).all()
-    return explained & (model.singular_decrease <= here.noise + tolerances.degenerate * resolution)
+    level = model.singular_decrease <= here.noise + tolerances.degenerate * resolution
+    by_x = (decrease <= resolution) & explained & level
+    return by_x | (decrease <= tolerances.decrease * abs(here.value))
 
 
 def _is_degenerate_limit(
@@ -129,7 +140,7 @@ def _is_degenerate_limit(
     """
     value, descent = abs(here.value), history.descent(here)
     left = jnp.where(decrease <= tolerances.vanishing * value, decrease, jnp.fmax(decrease, value))
-    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.eps**2)
+    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.extreme)
     near = (abs(step) <= share * history.travel + tolerances.rounding * abs(here.x)).all()
     creeping = (here.noise < decrease) & (decrease < value / 4) & ~history.stalled
     return near & (left <= tolerances.vanishing * descent) & ~creeping
@@ -141,8 +152,14 @@ def _level(
     """The least change of f that a probe can trust. If all is exactly 0, any small one serves."""
     level = jnp.nan_to_num(explained, posinf=0)
     level += tolerances.vanishing * abs(here.value) if smooth else 4 * here.cancellation
-    small = (tolerances.eps**2 / trees.nonzero(model.scales.max())) ** 2
+    small = (tolerances.extreme / trees.nonzero(model.scales.max())) ** 2
     return jnp.where(level > 0, level, small) + jnp.finfo(level.dtype).tiny / tolerances.eps
+
+
+def _slope_error(here: Sample, way: jax.Array, model: Newton, tolerances: Tolerances) -> jax.Array:
+    """The rounding in wayᵀ·H·way and in two of gᵀ·way, whose scaled terms are about 1 and √f."""
+    length = jnp.where(model.scales > 0, abs(way) / model.scales, 0).sum()
+    return tolerances.rounding * length * (length + 2 * jnp.sqrt(abs(here.value)))
 
 
 def _directions(
@@ -181,10 +198,13 @@ def _is_saturated(rays: Ray, first_slopes: jax.Array) -> jax.Array:
     return (steps > 0).any() & ((steps < MOST_STEPS).any() | first_slopes.any())
 
 
-def _is_one_sided(rays: Ray) -> jax.Array:
+def _is_one_sided(rays: Ray, ways: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Whether f stays level much longer on one side, and for more than a few roundings of x."""
     forward, backward = rays.level_steps.T
-    unbent = ~jnp.isnan(rays.slope).any(1)
-    return (unbent & (abs(forward - backward) >= ONE_SIDED)).any()
+    comparable = (~jnp.isnan(rays.slope) & (rays.length == 0)).all(1)  # neither bent nor falling
+    growth = GROWTH ** jnp.maximum(forward, backward).astype(ways.dtype)
+    far = (abs(ways) * growth[:, None] > DRIFT * sizes).any(1)
+    return (comparable & far & (abs(forward - backward) >= ONE_SIDED)).any()
 
 
 def _way_down(

@@ -81,7 +81,7 @@ def classify(
         k: checks.non_negative(f"{k}_tolerance", x) for k, x in given.items() if x is not None
     }
     key, max_products = checks.as_key("seed", seed), checks.count("max_products", max_products)
-    needs = Needs(lean=5, in_program=_IN_PROGRAM, fastest=FULL_BASIS + _CERTIFICATE)
+    needs = Needs(lean=4, in_program=_IN_PROGRAM, fastest=FULL_BASIS + _CERTIFICATE)
     way = way_of(objective, method, THOROUGH, needs, max_bytes, (key, limits))
     most = most_bytes(max_bytes)
     if way is Way.LEAN:
@@ -132,12 +132,12 @@ def _lean_report(
     objective: Objective, key: jax.Array, max_products: int, limits: dict[str, Any]
 ) -> tuple[Point, Any]:
     """By the gradient's size and the spectrum alone, and whether it needs no certificate."""
-    slope, gradient = _slope(objective)
+    slope = _slope(objective)[0]  # the gradient is found again later, to hold one vector less
     tolerances = Tolerances.for_judging(slope.norm, eps=objective.eps)._replace(**limits)
     is_steep, is_level = partial(slope.is_steep, tolerances), slope.norm == 0
     with products.lean(objective, key) as matrix:
         found = evidence.from_recurrence(matrix, tolerances, is_steep, is_level, max_products)
-        uphill = vectors.dot(found.vectors[0], objective.layout.put(gradient)) > 0
+        uphill = vectors.dot(found.vectors[0], _slope(objective)[1]) > 0
         direction = matrix.tree(vectors.scale(found.vectors[0], jnp.where(uphill, -1.0, 1.0)))
     code, chance = evidence.verdict(found.ends, found.settled, found.zero, found.miss_probability)
     finite, moving = trees.all_finite((slope, found.ends)), is_steep(abs(found.ends).max())

@@ -55,8 +55,9 @@ def eigenpairs(
     matrix: Operator, k: int, which: Which, accuracy: Accuracy, max_products: int
 ) -> Pairs:
     """Its ``vectors`` are a list."""
-    search, units, values = _Search(k, which, accuracy), [], []  # type: ignore[var-annotated]
-    products, scale = 0, 0.0
+    units: list[Vector] = []
+    values: list[float] = []
+    search, products, scale = _Search(k, which, accuracy), 0, 0.0
     for index in itertools.count():
         passes = Passes(matrix, index, units)
         left = (max_products - products) // 2 - k
@@ -79,8 +80,9 @@ def eigenpairs(
             break
     measured = np.array([_value_and_residual(matrix, unit) for unit in units])
     order = search.best(measured[:, 0])
-    numbers = (jnp.asarray(x, matrix.dtype) for x in (*measured[order].T, scale))
-    return accuracy.judged([units[i] for i in order], *numbers, complete, jnp.int32(products + k))
+    numbers, residuals = jnp.asarray(measured[order].T, matrix.dtype)
+    whole = jnp.asarray(scale, matrix.dtype), complete, jnp.int32(products + k)
+    return accuracy.judged([units[i] for i in order], numbers, residuals, *whole)
 
 
 def _first_pass(

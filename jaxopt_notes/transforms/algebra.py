@@ -122,8 +122,8 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         outputs, new = {}, {}
-        for name, rule in rules.items():
-            is_divisor = join is operator.truediv and bool(outputs)
+        for index, (name, rule) in enumerate(rules.items()):
+            is_divisor = join is operator.truediv and index == 1
             run = (
                 _held(rule) if is_divisor and isinstance(extra.get("probe"), Probe) else rule.update
             )

@@ -89,7 +89,7 @@ SPIKED = np.r_[9, 8, 7, 6, 5, -4, np.linspace(-1, 1, 200_000 - 6)].astype("f")
         (lambda: with_spectrum(SPIKED).eigenpairs(5), 9),
         (lambda: with_spectrum(SPIKED).density(8, 2), 3),
         (lambda: with_spectrum(SPIKED).solve(SPIKED, 5), 8),
-        (lambda: jn.classify(diagonal_form, np.ones(200_000), args=SPIKED), 5),
+        (lambda: jn.classify(diagonal_form, np.ones(200_000), args=SPIKED), 4),
         (lambda: jn.escape(diagonal_form, np.zeros(200_000), args=SPIKED), 4),
     ],
 )
