@@ -14,7 +14,7 @@ from jaxopt_notes._core.results import HasStatus, Status, result
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes._objective.calling import Loss
+from jaxopt_notes._objective.calling import Loss, Mode, scalar
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import spectra
 from jaxopt_notes.curvature.memory import most_bytes
@@ -90,9 +90,9 @@ def stability(
     objective = Objective.read(loss, params, data, batch_size, args=args, only=only, mesh=mesh)
     with objective.layout.entered():
         frozen = frozen_leaves(optimizer, objective.params)
-        objective = (objective.holding(frozen) if jax.tree.leaves(frozen) else objective).with_data(
-            data
-        )
+        objective = as_trained(objective.holding(frozen) if jax.tree.leaves(frozen) else objective)
+        with jax.default_matmul_precision("highest"):
+            objective = objective.with_data(data)
         answers = traced_response(optimizer, objective.params)
         found = _answered(answers, _seasoned(optimizer, objective, state), objective.params)
     _check(optimizer, found)
@@ -112,6 +112,21 @@ def stability(
     cases = [jnp.isnan(valid * growth), sharpest.converged & loop.converged]
     code = jnp.select(cases, [Status.NON_FINITE, Status.SUCCESS], Status.OUT_OF_STEPS)
     return Stability(code, valid * sharpest.values[0], valid * _largest_rate(growth), found.rate)
+
+
+def as_trained(objective: Objective) -> Objective:
+    """For analysis; but a model with batch statistics is in training mode, with one fixed key.
+
+    In evaluation, the loss curves along biases that batch norm cancels in training. Their second
+    moments are next to 0, so they would set the limit.
+    """
+    has_statistics = any(map(trees.is_float, objective.state.values()))
+    return objective.changed(
+        mode=Mode.TRAINING if has_statistics else Mode.ANALYSIS,
+        output=scalar,
+        key=None,
+        dtypes=each(lambda x: np.promote_types(x.dtype, np.float32), objective.params),
+    )
 
 
 def traced_response(optimizer: Link, params: Tree) -> Traced:

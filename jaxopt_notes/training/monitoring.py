@@ -22,7 +22,7 @@ from jaxopt_notes._objective.calling import (
     scalar,
 )
 from jaxopt_notes._objective.objective import Objective, placed
-from jaxopt_notes.curvature.stability import checked_response
+from jaxopt_notes.curvature.stability import as_trained, checked_response
 from jaxopt_notes.training.chunks import Columns
 from jaxopt_notes.training.entries import Entry
 from jaxopt_notes.training.history import METRIC
@@ -84,10 +84,9 @@ def probe(
     with objective.layout.entered():
         batches = Batches.of(jax.tree.map(lambda x: x[chosen], data), size)
         response = checked_response(optimizer, objective.params)
-    analysed = objective.changed(mode=Mode.ANALYSIS, output=scalar).over(
-        placed(batches, objective.layout)
-    )
-    return analysed.traced().on_device().with_model(None, {}), objective.layout.put(response)
+    with jax.default_matmul_precision("highest"):
+        traced = as_trained(objective).over(placed(batches, objective.layout)).traced()
+    return traced.on_device().with_model(None, {}), objective.layout.put(response)
 
 
 def columns(

@@ -76,7 +76,9 @@ def handed_back(run: Run, plan: Plan) -> Run:
     state = run.optimizer_state
     if plan.job.is_packed and state is not None:
         state = unpacked(state, run.params.params)
-    params = plan.objective.whole(*run.params[:2])
     return dataclasses.replace(
-        run, params=params, optimizer_state=plan.job.layout.handed_back(state)
+        run,
+        params=plan.objective.whole(*run.params[:2]),
+        optimizer_state=plan.job.layout.handed_back(state),
+        every=np.int32(plan.timetable.every or 0),
     )

@@ -42,6 +42,8 @@ class Run(HasStatus):
     code: Any
     optimizer_state: Any = None
     """After the last step. It is ``None`` in a callback, a sweep or a fold, and after a failure."""
+    every: Any = 0
+    """The steps from one entry of the history to the next; 0 for an epoch."""
 
     @property
     def _arrays(self) -> Any:
@@ -55,7 +57,7 @@ class Run(HasStatus):
     @property
     def is_by_epoch(self) -> bool:
         """Whether the history has one entry for each epoch."""
-        return bool(self.entries == self.epochs)
+        return bool(self.every == 0 and self.entries == self.epochs)
 
     def _final(self, values: Any) -> Any:
         if values is None:

@@ -213,6 +213,7 @@ class Runner:
             outcome = {
                 "code": int(Status.INTERRUPTED if final is None else final.code),
                 "stopped_early": final is not None and bool(final.stopped_early),
+                "every": self._timetable.every or 0,
                 "validation_rows": int(self._validation_rows),
             }
             self._checkpoints.save(self._progress, self._position, self._log.table, outcome)

@@ -41,6 +41,8 @@ def response(optimizer: Link, state: Any, params: Tree) -> Response:
     rule = rule_of(optimizer)
     if rule.role & (Role.OBJECTIVE | Role.SEARCH):
         raise refusal(optimizer, "it looks at the loss itself")
+    if Role.ROUNDING in rule.role:
+        raise refusal(optimizer, "its memories are rounded at random; leave out compressed")
     if Role.LEARNING_RATE not in rule.role:
         raise refusal(optimizer, "it has no learning_rate piece; optax's have none, so use ours")
     zeros, ones = each(jnp.zeros_like, params), each(jnp.ones_like, params)

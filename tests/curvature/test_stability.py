@@ -101,6 +101,7 @@ def test_runs_shrink_just_below_the_limit_and_grow_just_above_it(make):
         (jn.lion(0.1), "(?s)lion.*not in proportion"),
         (jn.muon(0.1), "(?s)muon.*not in proportion"),
         (jn.sophia(0.1), "(?s)sophia.*looks at the loss"),
+        (jn.compressed(jn.adam(0.1)), "rounded at random"),
         (optax.adam(0.1), "no learning_rate piece"),
         (jn.chain(optax.scale_by_adam(), jn.learning_rate(0.1)), "a link of optax's"),
     ],
@@ -123,6 +124,23 @@ def test_fit_records_it(data, tmp_path):
     assert run.history.largest_rate[-1] == pytest.approx(float(limit.largest_rate), rel=0.01)
     train(3, checkpoint=tmp_path)
     chex.assert_trees_all_equal(train(6, checkpoint=tmp_path), run)
+
+
+def test_a_bias_that_batch_norm_cancels_does_not_set_the_limit():
+    def centred(model, batch, training):
+        outputs = batch[0] @ model.params["w"] + model.params["bias"]
+        mean = outputs.mean() if training else model.state
+        return jn.losses.mse(outputs - mean, batch[0][:, 0]), mean
+
+    def limit(only):
+        model, options = jn.Stateful({"w": np.ones(6), "bias": 0.0}, 0.0), {"only": only}
+        run = jn.fit(centred, model, jn.adam(0.01), DATA, 5, None, stability=True, **options)
+        found = jn.stability(
+            centred, run.params, jn.adam(0.01), run.optimizer_state, DATA, **options
+        )
+        return [found.largest_rate, run.history.largest_rate[-1]]
+
+    np.testing.assert_allclose(limit(None), limit("params/w"), rtol=0.05)
 
 
 def test_gradient_descent_settles_at_the_edge_and_the_plot_shows_it():

@@ -68,6 +68,20 @@ def test_a_run_killed_while_writing_resumes_bit_for_bit(tmp_path):
     chex.assert_trees_all_equal(run, resumable())
 
 
+def test_a_state_with_a_random_key_resumes(tmp_path):
+    def noisy(model):
+        key, now = jax.random.split(model.state)
+        return (model.params - jax.random.normal(now)) ** 2, key
+
+    def train(steps, **options):
+        return jn.fit(
+            noisy, jn.Stateful(0.0, jax.random.key(1)), jn.sgd(0.1), steps=steps, **options
+        )
+
+    train(2, checkpoint=tmp_path)
+    assert train(5, checkpoint=tmp_path).params.params == train(5).params.params
+
+
 def test_a_stream_resumes_in_the_middle_of_an_epoch(tmp_path):
     def interrupted(epoch):
         for index, batch in enumerate(stream(TRAIN, 10)()):

@@ -124,6 +124,6 @@ def progress_of(saved: Saved, fresh: Progress) -> Progress:
     def placed(x: Any, fresh: jax.Array) -> jax.Array:
         if x is fresh:
             return x
-        return moved(x if trees.is_key(x) else np.array(x, fresh.dtype), fresh.sharding)
+        return moved(x.copy() if trees.is_key(x) else np.array(x, fresh.dtype), fresh.sharding)
 
     return jax.tree.map(placed, progress, fresh)

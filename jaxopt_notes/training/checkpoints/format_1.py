@@ -69,6 +69,7 @@ def migrated(about: dict[str, Any], arrays: Named) -> Saved:
             "code": int(Status.INTERRUPTED if batches else Status.SUCCESS),
             "stopped_early": False,
             "validation_rows": 0,
+            "every": 0,
         },
         "saves": [],
     }

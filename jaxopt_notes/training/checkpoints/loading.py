@@ -57,6 +57,7 @@ def load(checkpoint: str | os.PathLike[str], like: Tree = None) -> Run:
         validation_rows=np.int32(outcome["validation_rows"]),
         code=np.int32(outcome["code"]),
         optimizer_state=saved.group("optimizer"),
+        every=np.int32(outcome["every"]),
     )
 
 
