@@ -202,7 +202,7 @@ def landscape(
     steps = np.linspace(-radius, radius, checks.count("resolution", resolution, minimum=2))
     points = np.stack(np.meshgrid(steps, steps), -1).astype(objective.dtype)
     heights = np.asarray(_values_around(objective, directions, points.reshape(-1, 2)), float)
-    ax = _axes(ax, xlabel="first direction", ylabel="second direction", aspect="equal")
+    ax = _axes(ax, xlabel="first direction", ylabel="second direction")
     heights = np.ma.masked_invalid(heights.reshape(points.shape[:2]))
     positive = _finite("losses", heights.compressed()).min() > 0
     wide = positive and heights.max() > 10 * heights.min()

@@ -55,7 +55,7 @@ class Stability(HasStatus):
         share = self.rate / self.largest_rate
         verdict = "NOT converged" if not self.success else "Stable" if share < 1 else "Unstable"
         return (
-            f"{verdict}: the rate {self.rate:.4g} is {share:.0%} of the limit.\n"
+            f"{verdict}: the rate {self.rate:.4g} is {100 * share:.3g}% of the limit.\n"
             f"  sharpness     {self.sharpness:.4g}\n"
             f"  largest rate  {self.largest_rate:.4g}"
         )
