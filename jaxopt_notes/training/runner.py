@@ -33,7 +33,6 @@ _GROWTH = 64  # from round to round, since a short one may have met no validatio
 _MOST_STEPS = 2**24
 
 _scores_on = compiled(entries.scores_of)
-_evaluated = compiled(Progress.evaluated.fget)  # type: ignore[attr-defined]
 
 
 class Runner:
@@ -136,10 +135,11 @@ class Runner:
         self._position = now.recorded()
         self._unfetched.append((entry, range(1)))
 
+    @lenient
     def _streamed_scores(self, now: Position) -> Entry | None:
         if self._plan.scores is None:
             return None
-        model, epoch = _evaluated(self._progress), now.epochs - (now.batches == 0)
+        model, epoch = self._progress.evaluated, now.epochs - (now.batches == 0)
         scores, sizes = self._plan.scores.measured(_scores_on, model[:2], epoch)
         self._validation_rows = np.int32(sizes.sum() * ("validation_loss" in scores))
         dtype = self._plan.columns["train_loss"]
@@ -194,7 +194,7 @@ class Runner:
         if not divergence.has_grown(float(run.train_loss), float(run.initial_loss)):
             return False
         best, sample = self._progress.best, self._source.sample()
-        final = _evaluated(self._progress) if best is None else best.model
+        final = self._progress.evaluated if best is None else best.model
         return sample is None or bool(
             divergence.has_diverged(*sample, self._plan.start.params, final)
         )
@@ -224,6 +224,8 @@ class Runner:
         """Leave what has been learnt on the exception, and on the disk if that is possible."""
         with contextlib.suppress(Exception):  # a failed program has taken the buffers with it
             self._fetch()
+            if not self._position.steps:  # a save would only refuse the corrected call
+                return
             error.run = run = self._judged(self._result())  # type: ignore[attr-defined]
             error.add_note(
                 f"fit had taken {self._position.steps:,} steps; the exception's .run has them"

@@ -212,6 +212,16 @@ def test_a_directory_serves_one_run_at_a_time(tmp_path):
     chex.assert_trees_all_equal(resumable(checkpoint=tmp_path), resumable())
 
 
+def test_a_call_that_fails_before_any_step_leaves_no_save(tmp_path):
+    def broken():
+        yield TRAIN
+        raise OSError("no second batch")
+
+    with pytest.raises(OSError, match="second batch"):
+        resumable(data=broken, accumulate=2, checkpoint=tmp_path)
+    assert resumable(checkpoint=tmp_path).success
+
+
 def test_a_failed_save_leaves_the_run_on_its_exception(tmp_path, monkeypatch):
     def no_room(*_, **__):
         raise OSError("no space left on device")

@@ -39,7 +39,8 @@ _GROUPS = {
 
 def migrated(about: dict[str, Any], arrays: Named) -> Saved:
     """In today's layout. Its identity, and so its ``format``, stay those of format 1."""
-    texts, groups = about["identity"]["texts"], {}  # type: ignore[var-annotated]
+    texts = about["identity"]["texts"]
+    groups: dict[str, Named] = {}
     is_wrapped = texts["optimizer"]["its recipe"].startswith("chain(")  # unless there was a penalty
     for prefix, group in _GROUPS.items():
         for label in (label for label in arrays if label.startswith(prefix)):
@@ -94,50 +95,42 @@ def add_average(saved: Saved) -> None:
 
 def adopted(saved: Saved, plan: Plan) -> str | None:
     """Drop the frozen leaves, which were stored too, and name the first thing that differs."""
-    stored, given = saved.about["identity"], plan.objective.source.given
-    leaves = trees.named(given)
-    frozen = {
-        name: x
-        for name, x in saved.group("params").items()
-        if name in leaves and name not in plan.start.state
-    }
-    is_frozen = [name in frozen for name in leaves]
-    held = jax.tree.unflatten(
-        jax.tree.structure(given),
-        (x if ok else None for x, ok in zip(leaves.values(), is_frozen, strict=True)),
+    stored, trained, given = saved.about["identity"], plan.start.params, plan.objective.source.given
+    frozen = {k: x for k, x in saved.group("params").items() if k not in trees.named(trained)}
+    held = jax.tree.map_with_path(
+        lambda path, x: x if trees.name_of(path) in frozen else None, given
     )
-    params = trees.merge(plan.start.params, held)
-    for group in "params", "best_params", "optimizer":
-        wanted = (
-            trees.named(jax.eval_shape(plan.job.optimizer.init, plan.start.params))
-            if group == "optimizer"
-            else trees.named(plan.start.params)
-        )
-        found = saved.group(group).items()
-        saved.arrays[group] = {k: x for k, x in found if k in wanted or not frozen}
+    if frozen:
+        state = jax.eval_shape(plan.job.optimizer.init, trained)
+        for group, like in {"params": trained, "best_params": trained, "optimizer": state}.items():
+            wanted = trees.named(like)
+            saved.arrays[group] = {k: x for k, x in saved.group(group).items() if k in wanted}
 
-    is_bare = not stored["texts"]["optimizer"]["its recipe"].startswith("chain(")
-    optimizer: Any = plan.optimizer if is_bare else chain(plan.optimizer)
+    is_wrapped = stored["texts"]["optimizer"]["its recipe"].startswith("chain(")
+    optimizer: Any = chain(plan.optimizer) if is_wrapped else plan.optimizer
+    params = trees.merge(trained, held)
     link = traced_link(optimizer, params)
-    if difference := identity.text_difference(
-        stored["texts"], _texts(plan, optimizer, link, params)
-    ):
+    texts = _texts(plan, optimizer, link, params)
+    if difference := identity.text_difference(stored["texts"], texts):
         return difference
-    if any(not np.array_equal(x, np.asarray(leaves[name], x.dtype)) for name, x in frozen.items()):
+    if any(
+        (np.asarray(x, frozen[k].dtype) != frozen[k]).any() for k, x in trees.named(held).items()
+    ):
         return "frozen base: its content differs"
-    trials = {"optimizer or schedule": _optimizer_trial(plan.job.layout, link, params)}
-    if plan.stream is None:
-        dtypes = each(lambda x: x.dtype, params)
-        objective = plan.objective.changed(output=scalar, dtypes=dtypes).with_model(
-            params, plan.start.state
-        )
-        with jax.default_matmul_precision("highest"):
-            objective = objective.traced()
-        trials["model, loss or data set"] = _loss_trial(objective, plan.job.key)
-    for part, new in trials.items():
+    for part, new in _trials(plan, link, params).items():
         if not np.allclose(stored["trials"][part], new, stored["tolerance"], 0, equal_nan=True):
             return f"{part}: the shapes agree, but a trial gives other numbers"
     return None
+
+
+def _trials(plan: Plan, link: Transformation, params: Tree) -> dict[str, jax.Array]:
+    trials = {"optimizer or schedule": _optimizer_trial(plan.job.layout, link, params)}
+    if plan.stream is None:
+        objective = plan.objective.changed(output=scalar, dtypes=each(lambda x: x.dtype, params))
+        with jax.default_matmul_precision("highest"):
+            objective = objective.with_model(params, plan.start.state).traced()
+        trials["model, loss or data set"] = _loss_trial(objective, plan.job.key)
+    return trials
 
 
 def _texts(
