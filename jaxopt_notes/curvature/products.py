@@ -91,8 +91,11 @@ class Lean:
         return self._objective.coordinates.complex(vector)
 
     def product(self, vector: Vector) -> Vector:
+        """Nothing is queued around it, since each call that waits holds its vectors."""
         self._bar.update()
-        return _product(self._objective, self._by, vector)
+        return jax.block_until_ready(
+            _product(self._objective, self._by, jax.block_until_ready(vector))
+        )
 
     def random(self, index: Any, signs: bool = False) -> Vector:
         """By NumPy, since JAX would compile a generator for each leaf."""
@@ -112,7 +115,7 @@ class Lean:
     ) -> T:
         carry = start()
         while goes_on(carry):
-            carry = jax.block_until_ready(step(carry))  # or each waiting step would hold a vector
+            carry = step(carry)
         return carry
 
 

@@ -94,8 +94,11 @@ class Passes:
         return Recurrence.at(start, self._matrix.dtype)
 
     def _step(self, last: Recurrence) -> Recurrence:
-        """Even a β of rounding size may hold an eigenvector that the start barely sees."""
-        return step(self._matrix, last, self._locked, roundings=0)
+        """Even a β of rounding size may hold an eigenvector that the start barely sees.
+
+        After so small a β, the last two vectors have to be removed a second time.
+        """
+        return step(self._matrix, last, [*self._locked, last.previous, last.current], roundings=0)
 
     def looks(self, max_steps: int) -> Iterator[Ritz]:
         """The last is after ``max_steps``, or at a breakdown."""
