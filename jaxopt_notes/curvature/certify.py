@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes.curvature.probing import GROWTH, MOST_STEPS, Ray, Sample, Sampler, probe
-from jaxopt_notes.curvature.tolerances import DRIFT, ONE_SIDED, PROBE_MARGIN, Tolerances
+from jaxopt_notes.curvature.tolerances import DRIFT, ONE_SIDED, PROBE_MARGIN, VISIBLE, Tolerances
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
 # The directions that are probed. The last two need a history.
@@ -75,10 +75,15 @@ def certify(
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
     short = (abs(step) <= tolerances.step * sizes).all()
+    if history is None:  # an offset makes any step look short, but cannot hide what it gains
+        short &= ~_is_visible(here, decrease, resolution)
     invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)
-    candidate = model.reliable & (exact | short | invisible)
+    # An indefinite Hessian has no natural scales, and in poor ones the step can miss a slope.
+    explained = PROBE_MARGIN * decrease + resolution
+    reliable = model.reliable & (model.coordinate_decrease <= explained + here.noise)
+    candidate = reliable & (exact | short | invisible)
 
-    level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
+    level = _level(here, explained, model, tolerances, smooth)
     stretch = jnp.sqrt(level) * jnp.where(free_decrease > 0, jax.lax.rsqrt(free_decrease), 0)
     directions = _directions(system, model, stretch, level, tolerances)
     if history is not None:
@@ -113,6 +118,12 @@ def certify(
     )
 
 
+def _is_visible(here: Sample, decrease: jax.Array, resolution: jax.Array) -> jax.Array:
+    """Whether the decrease shows in the leading digits of f, unless that is on its way to 0."""
+    value = abs(here.value)
+    return (decrease > VISIBLE * value + resolution) & (decrease < value / 4)
+
+
 def _is_invisible(
     here: Sample,
     system: NewtonSystem,
@@ -125,9 +136,12 @@ def _is_invisible(
 
     For the second, rounding x must explain the gradient, and leave no slope along flat directions.
     """
-    explained = (abs(system.gradient) <= tolerances.rounding * model.sensitivity).all()
+    explained = abs(system.gradient) <= tolerances.rounding * model.sensitivity
+    # A variable that goes to 0 has no size. It may matter as much as one rounding of the others.
+    vanishes = abs(system.point + model.step) <= tolerances.degenerate * abs(system.point)
+    explained |= vanishes & (decrease <= resolution * (tolerances.eps / tolerances.noise) ** 2)
     level = model.singular_decrease <= here.noise + tolerances.degenerate * resolution
-    by_x = (decrease <= resolution) & explained & level
+    by_x = (decrease <= resolution) & explained.all() & level
     return by_x | (decrease <= tolerances.decrease * abs(here.value))
 
 

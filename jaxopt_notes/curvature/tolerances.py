@@ -24,6 +24,9 @@ the critical point, where no error in x explains what it finds."""
 ONE_SIDED = 3
 """By how many of a probe's steps f must stay level for longer on one side: 64 times as far."""
 
+VISIBLE = 1e-3
+"""Of f: a point given to six digits does not leave the third digit of its value wrong."""
+
 DRIFT = 0.01
 """Of a variable's travel: no run that converges covers this much without lowering f."""
 

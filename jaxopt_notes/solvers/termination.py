@@ -124,8 +124,11 @@ def _is_endless_valley(
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
     # Or it curves, and has narrowed until rounding the variables hides a visible share of f.
     narrow = certificate.resolution > tolerances.cancellation * abs(here.value)
+    # If it hides all of f, the probes cannot even tell whether the valley curves.
+    hidden = abs(here.value) + tolerances.half_digits * history.descent(here)
+    curves = ~certificate.quadratic | (certificate.resolution > hidden)
     left_start = (progress.travel > FAR * abs(history.start.x)).any()
-    return (far & followed).any() | (narrow & ~certificate.quadratic & left_start)
+    return (far & followed).any() | (narrow & curves & left_start)
 
 
 def divergence(there: Sample, start: Sample, horizon: Any, tolerances: Tolerances) -> jax.Array:

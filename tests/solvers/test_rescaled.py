@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxopt_notes as jn
 from tests.solvers import rescaled
 
 SEEDS = range(20)
@@ -15,11 +16,18 @@ def dtype(request):
         yield request.param
 
 
-@pytest.mark.parametrize("name", ["wood", "hs14", "hs71"])
+@pytest.mark.parametrize("name", ["helical_valley", "hs14", "hs71"])
 def test_rescaled_problems_are_solved_and_their_points_judged_rightly(name, dtype):
     for seed, (found, right, kinds) in enumerate(rescaled.outcomes(name, SEEDS, dtype)):
         assert (found.success, right) == (True, True), seed
         assert not any(rescaled.is_wrong(*pair) for pair in kinds), (seed, kinds)
+
+
+def test_a_slope_beside_a_zero_on_the_diagonal_of_the_hessian_is_seen(dtype):
+    posed = rescaled.Rescaled(rescaled.PROBLEMS["beale"])
+    for seed in SEEDS:
+        units = rescaled.Units.drawn(posed.problem, seed, dtype)
+        assert posed.kinds(units.x([1, 1]), units) == [jn.Kind.NOT_STATIONARY] * 2
 
 
 @pytest.mark.parametrize("name", ["hills", "sphere"])
