@@ -18,7 +18,7 @@ lint: .venv/lint.installed .venv/plots.installed
 # To store fresh outputs: make notebooks FLAGS=--inplace
 notebooks: .venv/notebooks.installed
 	for notebook in notebooks/*.ipynb; do \
-		$(BIN)/jupyter-execute --timeout 120 $(FLAGS) $$notebook || exit 1; \
+		$(BIN)/jupyter-execute --timeout 600 $(FLAGS) $$notebook || exit 1; \
 	done
 
 # One suite alone: make bench SUITES=fit

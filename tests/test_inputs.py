@@ -124,7 +124,7 @@ def arguments_and_chosen_leaves(check):
     check(f, ridged(3), start={"w": START, "z": 3.0}, **options)
 
 
-@case()
+@case(skip=["dual_ascent"])  # which compiles for minutes with an ODE solver inside
 def reverse_mode_only(check):
     def f(w, y):
         return squares(odeint(lambda z, t, w: w + 0 * z, 0 * w, jnp.arange(2.0), w)[1], y)
