@@ -9,7 +9,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
 from jaxopt_notes.curvature.certify import Certificate, History
 from jaxopt_notes.curvature.probing import Sample
-from jaxopt_notes.curvature.tolerances import DRIFT, FAR, Tolerances
+from jaxopt_notes.curvature.tolerances import DRIFT, FAR, VISIBLE, Tolerances
 from jaxopt_notes.linalg.dense import STEP, is_dense
 
 RUNNING = -1
@@ -122,6 +122,9 @@ def _is_endless_valley(
     unimportant = progress.travel <= model.scales * here.noise**0.5
     far = abs(history.start.x) < tolerances.half_digits * abs(here.x)
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
+    # Or one leap took a variable to where its whole way is next to nothing to f.
+    faint = progress.travel < model.scales * (VISIBLE * abs(here.value)) ** 0.5
+    followed |= faint & (history.start.x != 0) & ~certificate.quadratic
     # Or it curves, and has narrowed until rounding the variables hides a visible share of f.
     narrow = certificate.resolution > tolerances.cancellation * abs(here.value)
     # If it hides all of f, the probes cannot even tell whether the valley curves.
