@@ -235,7 +235,7 @@ def _kind(
 
     def along(kept: jax.Array, units: jax.Array) -> tuple[jax.Array, ...]:
         """The extreme curvatures that keep those constraints, how the way down moves all the
-        constraints, and the error of the curvatures."""
+        constraints, the error of the curvatures, and whether one is surely positive."""
         hessian, other = (matrix * units * units[:, None] for matrix in (local.hessian, nearby))
         normals = rows.jacobian * units
         normals /= trees.nonzero(column_lengths(normals.T))[:, None]
@@ -245,23 +245,29 @@ def _kind(
         reduced = basis @ hessian @ basis.T
         # The mean lies between the extremes, so it can stand in for the other directions.
         values, vectors = eigh(reduced + jnp.diag(~tangent * jnp.trace(reduced) / tangent.sum()))
-        error = trees.norm(basis @ (other - hessian) @ basis.T)
-        error += tolerances.rounding * abs(hessian).max()
+        drift, top = basis @ (other - hessian) @ basis.T, vectors[-1] @ basis
+        error = trees.norm(drift) + tolerances.rounding * abs(hessian).max()
+        # One direction is proof, so only the error along it counts.
+        terms = abs(top) @ abs(hessian) @ abs(top)
+        rises = (
+            top @ hessian @ top > abs(top @ (other - hessian) @ top) + tolerances.rounding * terms
+        )
         lowest = jnp.where(tangent.any(), values[0], jnp.inf)
         highest = jnp.where(tangent.any(), values[-1], -jnp.inf)
-        return lowest, highest, normals @ (vectors[0] @ basis), error
+        return lowest, highest, normals @ (vectors[0] @ basis), error, rises
 
     # The last case is in the user's units, for the report alone.
     units = jnp.stack([local.units, local.units, jnp.ones_like(local.units)])
-    lowest, highest, ways, errors = jax.vmap(along)(jnp.stack([binding, active, binding]), units)
+    kept = jnp.stack([binding, active, binding])
+    lowest, highest, ways, errors, rises = jax.vmap(along)(kept, units)
     leaving = ways[0] * active
     is_open = jnp.minimum(leaving.max(), -leaving.min()) <= tolerances.half_digits
-    down = lowest < -errors
+    down, up = lowest < -errors, rises[0] | (pushes > 0).any()
     verdicts = {
         Kind.MINIMUM: (pushes >= 0).all() & (lowest[0] > errors[0]),
         Kind.MAXIMUM: (pushes <= 0).all() & (highest[0] < -errors[0]),
         Kind.NOT_STATIONARY: (pushes < 0).any(),
-        Kind.SADDLE: down[1] | (down[0] & is_open),
-        Kind.DEGENERATE: ~down[0],
+        Kind.SADDLE: up & (down[1] | (down[0] & is_open)),
+        Kind.DEGENERATE: ~down[0] | ~up,
     }
     return jnp.select(list(verdicts.values()), list(verdicts), Kind.UNDETERMINED), lowest[2]
