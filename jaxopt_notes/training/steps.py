@@ -117,7 +117,7 @@ def last_good(job: Job, progress: Progress) -> Model:
 
 
 def _choose(flag: jax.Array, yes: Tree, no: Tree) -> Tree:
-    """``jnp.where`` takes three times as long to trace."""
+    """``jnp.where`` takes longer to trace."""
     return jax.tree.map(functools.partial(jax.lax.select, flag), yes, no)
 
 
