@@ -9,7 +9,7 @@ demo: .venv/examples.installed
 test: .venv/test.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-lint: .venv/lint.installed .venv/plots.installed
+lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
