@@ -6,6 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import matplotlib
+import numpy as np
 import optax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,3 +47,9 @@ def _independent_modules():
 def float64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param

@@ -98,11 +98,14 @@ def lenient(fn: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def _program(fn: Callable[..., R], owner: Any, fixed: Tree, passed: tuple[Any, ...]) -> Any:
+def _program(
+    fn: Callable[..., R], owner: Any, fixed: Tree, passed: tuple[Any, ...], options: Any = ()
+) -> Any:
     """``fn(fixed, *passed)`` as a jitted function of the numbers in ``fixed`` and of ``passed``."""
     numbers, skeleton = separate(fixed)
     leaves, structure = jax.tree.flatten(passed)
-    key = owner, skeleton, structure, tuple(getattr(x, "shape", ()) for x in numbers + leaves)
+    shapes = tuple(getattr(x, "shape", ()) for x in numbers + leaves)
+    key = owner, skeleton, structure, shapes, options
     if (program := _programs.get(key)) is None:
 
         def jitted(fn: Callable[..., R]) -> Any:
@@ -110,7 +113,7 @@ def _program(fn: Callable[..., R], owner: Any, fixed: Tree, passed: tuple[Any, .
                 return fn(skeleton.fill(numbers), *passed)
 
             run.__name__ = owner.__name__
-            return jax.jit(run, donate_argnums=1 if passed else ())
+            return jax.jit(run, donate_argnums=1 if passed else (), compiler_options=dict(options))
 
         program = jitted(fn)
         jaxpr = program.trace(numbers, *passed).jaxpr.jaxpr
@@ -120,7 +123,7 @@ def _program(fn: Callable[..., R], owner: Any, fixed: Tree, passed: tuple[Any, .
     return functools.partial(program, numbers)
 
 
-def compiled(fn: Callable[P, R]) -> Callable[P, R]:
+def compiled(fn: Callable[P, R], options: Callable[[], Any] = tuple) -> Callable[P, R]:
     """Like ``jax.jit``, with every leaf that is not a float or an array held static."""
 
     def run(arguments: tuple[Any, Any]) -> R:
@@ -128,7 +131,7 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _program(run, call, (args, kwargs), ())()
+        return _program(run, call, (args, kwargs), (), options())()
 
     return lenient(call)
 
@@ -161,4 +164,4 @@ def precise(fn: Callable[P, R]) -> Callable[P, R]:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 
-    return compiled(run)
+    return compiled(run, xla_cpu.options_for_many_kernels)

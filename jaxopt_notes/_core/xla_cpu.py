@@ -29,6 +29,17 @@ def has_free_loops() -> bool:
     return is_in_use()
 
 
+def options_for_many_kernels() -> tuple[tuple[str, Any], ...]:
+    """A solver has hundreds of small kernels, which the older emitters compile in half the time.
+
+    JAX 0.11 has no such choice, and a program inside a user's ``jit`` cannot have options.
+    """
+    if not is_in_use() or jax.__version_info__ >= (0, 11):
+        return ()
+    is_nested = trees.is_traced(jax.lax.create_token())
+    return () if is_nested else (("xla_cpu_use_fusion_emitters", False),)
+
+
 def only_if(flag: jax.Array, compute: Callable[[], jax.Array], zero: jax.Array) -> jax.Array:
     """``compute()`` or ``zero``. A branch costs a CPU nothing, and other devices a wait."""
     if is_in_use():

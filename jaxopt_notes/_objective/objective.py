@@ -136,6 +136,12 @@ class Objective:
         output = self.function.forms[0][1].output
         return output.fill([0] * len(output.statics))[0]
 
+    @property
+    def output_shapes(self) -> Tree:
+        """Those of what the traced function returns for a batch."""
+        call = each(_wide_shape, self.params), self.state, self.batches.examples[0]
+        return jax.eval_shape(lambda *call: self.function(*call, None)[0], *call)
+
     def over(self, batches: Batched) -> "Objective":
         return dataclasses.replace(self, batches=batches)
 
@@ -273,10 +279,9 @@ class Objective:
     def eps(self) -> float:
         """The relative error of the Hessian's products: that of the coarsest type in sight."""
         wide, example = each(_wide_shape, self.params), self.batches.examples[0]
-        value = jax.eval_shape(
-            lambda *call: self.function(*call, None)[0], wide, self.state, example
-        )
-        errors = [float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves((value, wide))]
+        errors = [
+            float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves((self.output_shapes, wide))
+        ]
         if self.function.form(wide, self.state, example, None).derivatives:
             jax.eval_shape(lambda: errors.append(self.at(self.point).eps))
         return max(errors)
@@ -309,6 +314,10 @@ class Objective:
 
     def value(self, x: jax.Array) -> jax.Array:
         return self.output(x).astype(x.dtype)
+
+    def flat_output(self, x: jax.Array) -> jax.Array:
+        tree = self.output(x)
+        return Coordinates(tree).flat(tree).astype(x.dtype)
 
     def terms(self, x: jax.Array) -> jax.Array:
         """The numbers that the function returns for all batches, as one vector."""

@@ -20,7 +20,7 @@ _SEARCH_PRODUCTS = 64  # for negative curvature
 _DAMPED_PRODUCTS = 16
 _SCALING_PROBES, _SCALING_ROUNDS = 4, 8
 SCALING_PRODUCTS = _SCALING_PROBES * _SCALING_ROUNDS
-_EVEN = 1e3  # rows whose lengths differ by less gain little from scaling, and lose by its noise
+EVEN = 1e3  # rows whose lengths differ by less gain little from scaling, and lose by its noise
 
 
 class NewtonSystem(NamedTuple):
@@ -114,7 +114,7 @@ def equilibrate_product(product: Product, like: jax.Array) -> tuple[jax.Array, .
         scales, _, rounds, _ = carry
         lengths = scales * row_lengths(product, scales, rounds)
         longest = trees.nonzero(lengths.max())
-        uneven = ((lengths > 0) & (lengths < longest / _EVEN)).any()
+        uneven = ((lengths > 0) & (lengths < longest / EVEN)).any()
         divisors = jnp.where(uneven & (lengths > 0), lengths, longest)
         return scales * jax.lax.rsqrt(divisors), lengths / divisors, rounds + 1, uneven
 

@@ -26,6 +26,7 @@ from jaxopt_notes.solvers.methods.recipes import (
 from jaxopt_notes.solvers.methods.trust_region import newton_cg
 from jaxopt_notes.solvers.minimize import minimize
 from jaxopt_notes.solvers.result import Multipliers, Result
+from jaxopt_notes.solvers.roots import find_root
 
 __all__ = [
     "KKTReport",
@@ -41,6 +42,7 @@ __all__ = [
     "dfp",
     "dual_ascent",
     "dual_function",
+    "find_root",
     "inverse_hessian",
     "lagrangian",
     "lbfgs",

@@ -41,6 +41,8 @@ class Options(NamedTuple):
     path_length: int  # 0 if none is recorded
     polish: bool = True
     equilibrate: bool = False  # whether the method works in variables of equal curvature
+    shortcut: bool = False  # whether Newton's method alone is tried first
+    rounds: bool = True  # whether this loop runs, if that has failed
     mend: bool = False  # whether differences replace derivatives that are not finite
     subproblem: Subproblem | None = None
 
@@ -61,6 +63,17 @@ class Outcome(NamedTuple):
 
     def goes_on(self, options: Options) -> jax.Array:
         return (self.code == RUNNING) & (self.steps < options.max_steps)
+
+    def after(self, steps: Any, x: jax.Array) -> "Outcome":
+        steps += self.steps
+        return self._replace(
+            steps=steps, path=self.path.at[steps].set(x) if len(self.path) else self.path
+        )
+
+    def padded(self, x: jax.Array) -> "Outcome":
+        """With ``x`` for the rest of the path."""
+        ahead = jnp.arange(len(self.path))[:, None] > self.steps
+        return self._replace(path=jnp.where(ahead, x, self.path))
 
 
 class _Problem(NamedTuple):
@@ -101,13 +114,8 @@ def solve(
     if options.subproblem is None:
         code = termination.explained(code, here, run.progress, problem.tolerances)
     best = here if method.searches else choose(code == Status.SUCCESS, here, outcome.best)
-    return outcome._replace(
-        best=Sample(best.x, best.value / factor, best.gradient / factor),
-        code=code,
-        path=jnp.where(
-            jnp.arange(len(outcome.path))[:, None] > outcome.steps, here.x, outcome.path
-        ),
-    )
+    best = Sample(best.x, best.value / factor, best.gradient / factor)
+    return outcome.padded(here.x)._replace(best=best, code=code)
 
 
 def _round(problem: _Problem, before: _Run) -> _Run:
@@ -122,10 +130,15 @@ def _round(problem: _Problem, before: _Run) -> _Run:
         code=jnp.where(run.outcome.code == RUNNING, code, run.outcome.code),
         evaluations=run.outcome.evaluations + certificate.evaluations,
     )
+    progress, products = (
+        run.progress.after_round(run.here, certificate, slow),
+        certificate.model.products,
+    )
     return run._replace(
-        progress=run.progress.after_round(run.here, certificate, slow),
+        progress=progress,
         outcome=outcome,
-        fewest_steps=certificate.model.products // 2,
+        # After a stall, a method may need a step across each kink before it moves again.
+        fewest_steps=jnp.where(progress.stalls > 0, jnp.minimum(2 * products, STEP), products // 2),
         most_steps=jnp.where(outdone, 1, _STEPS_PER_ROUND).astype(jnp.int32),
     )
 
@@ -138,14 +151,17 @@ def _iterate(problem: _Problem, first: _Run) -> tuple[_Run, jax.Array]:
         run, steps, _ = carry
         there, state, evaluations = method.step(surface, run.here, run.state)
         # Without a line search, a short step may only mean a small rate.
-        trusted = method.searches & (steps >= run.fewest_steps)
-        share = jnp.where(trusted, tolerances.step, tolerances.eps)
+        share = tolerances.step if method.searches else tolerances.eps
         slow = (abs(there.x - run.here.x) <= share * run.progress.history.sizes(run.here.x)).all()
         return _moved(problem, run._replace(state=state), there, evaluations), steps + 1, slow
 
     def goes_on(carry: tuple[_Run, jax.Array, jax.Array]) -> jax.Array:
         run, steps, slow = carry
-        return run.outcome.goes_on(options) & (steps < run.most_steps) & ~slow
+        return (
+            run.outcome.goes_on(options)
+            & (steps < run.most_steps)
+            & ~(slow & (steps > run.fewest_steps))
+        )
 
     state = method.rescaled(surface, first.here.x, first.state, first.outcome.steps > 0)
     start = first._replace(state=state), jnp.int32(0), jnp.array(False)
@@ -195,12 +211,10 @@ def _moved(problem: _Problem, run: _Run, there: Sample, evaluations: Any, steps:
     horizon = options.subproblem and options.subproblem.horizon
     code = termination.divergence(there, run.progress.start, horizon, tolerances)
     there = choose(there.value == -jnp.inf, run.here, there)
-    outcome = old._replace(
+    outcome = old.after(steps, there.x)._replace(
         best=old.best if method.searches else choose(there.value < old.best.value, there, old.best),
         code=jnp.where(old.code == RUNNING, code, old.code),
-        steps=old.steps + steps,
         evaluations=old.evaluations + evaluations,
-        path=old.path.at[old.steps + steps].set(there.x) if len(old.path) else old.path,
     )
     progress = run.progress.after_step(run.here, there, tolerances)
     return run._replace(here=there, progress=progress, outcome=outcome)

@@ -15,11 +15,16 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.mending import may_need_mending
 from jaxopt_notes._objective.objective import Objective, analysis
-from jaxopt_notes.linalg.dense import is_dense
-from jaxopt_notes.solvers import loop
+from jaxopt_notes.linalg.dense import STEP, is_dense
+from jaxopt_notes.solvers import loop, shortcut
 from jaxopt_notes.solvers.bounds import bounded
-from jaxopt_notes.solvers.constrained import augmented
-from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
+from jaxopt_notes.solvers.constrained import augmented, interior
+from jaxopt_notes.solvers.constrained.constraints import (
+    Constraint,
+    Constraints,
+    Given,
+    has_shortcut,
+)
 from jaxopt_notes.solvers.implicit import as_root, detached
 from jaxopt_notes.solvers.methods.proximal_gradient import proximal_gradient
 from jaxopt_notes.solvers.methods.recipes import LBFGS, bfgs, newton
@@ -29,9 +34,10 @@ from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms.captures import traced_link
 from jaxopt_notes.transforms.value import Link, rule_of
 
+Stage = tuple[loop.Outcome, Any]
+
 MAX_STEPS = 5000
 _BFGS, _NEWTON, _PROXIMAL = bfgs(), newton(), proximal_gradient()
-_BFGS_UP_TO = 10  # its matrix is then smaller than the history of L-BFGS
 _NEWTON_STEPS_PER_ROUND = 50  # beyond that, steps on the KKT system do better
 
 
@@ -76,10 +82,9 @@ def minimize(
     respect to ``args``, the bounds and the penalty's strength.
 
     Args:
-        method: Any method or first-order optimizer. The default is ``lbfgs()``; ``bfgs()`` for up
-            to 10 free parameters; ``newton()`` for all but large constrained problems; and
-            ``proximal_gradient()``, and no other, for a penalty or a projection. A default method
-            works in variables that are scaled to equal curvature at the start.
+        method: Any method or first-order optimizer. By default, Newton's method is tried first
+            where its matrix pays, and then a quasi-Newton method in variables of equal curvature.
+            A penalty or a projection takes ``proximal_gradient()``, and no other.
         bounds: ``(lower, upper)``, each a number or a tree like the parameters, with infinity or
             ``None`` for no bound. No function is evaluated outside them.
         equalities: A function h(params, *args) whose values must be 0, or a list of such.
@@ -112,11 +117,14 @@ def minimize(
     if penalty is not None or projection is not None:
         _check_combination(region, given, method, penalty)
         method, region = _PROXIMAL, Proximal.of(penalty, projection, objective.coordinates, region)
+    is_default = method is None and chosen.polish
     if method is not None:
         method = traced_method(method, objective.params)
     if given:
         traced = given.traced(objective)
+        chosen = chosen._replace(shortcut=is_default and has_shortcut(objective, traced))
         return solved(_constrained, objective, region, method, traced, chosen=chosen)
+    chosen = chosen._replace(shortcut=is_default and is_dense(objective.size, STEP))
     method = _default(objective, region) if method is None else method
     return solved(_minimize, objective, region, method, chosen=chosen)
 
@@ -124,20 +132,41 @@ def minimize(
 def solved(
     solver: Callable[..., Result], objective: Objective, *args: Any, chosen: loop.Options
 ) -> Result:
-    """The user's result, with derivatives mended where they are NaN and the function is not.
+    """The user's result. An eager call compiles each stage only after the one before has failed.
 
-    That is slow to compile, so it waits for a failure. Under ``jit``, where none can be seen, the
-    function's operations decide.
+    They are the shortcut, the solver loop, and the loop with derivatives mended where they are NaN
+    and the function is not. Under ``jit``, the function's operations decide about the last.
     """
-    found = solver(objective, *args, chosen)
-    if trees.is_traced(found):
-        functions = [x.terms for x in (objective, *args) if isinstance(x, Objective)]
-        mend = any(may_need_mending(fn, objective.point) for fn in functions)
-    else:
-        mend = found.status is Status.NON_FINITE and bool(jnp.isfinite(found.value))
-    if mend and is_dense(objective.size):
-        found = solver(objective, *args, chosen._replace(mend=True))
-    return whole(objective, found)
+    mendable = is_dense(objective.size)
+    if not trees.is_traced((objective, args, chosen)):
+        found = solver(objective, *args, chosen._replace(rounds=not chosen.shortcut))
+        if not trees.is_traced(found):
+            chosen, tried = chosen._replace(shortcut=False), chosen.shortcut
+            if tried and not found.success:
+                found = solver(objective, *args, chosen)
+            if mendable and found.status is Status.NON_FINITE and np.isfinite(found.value):
+                found = solver(objective, *args, chosen._replace(mend=True))
+            return whole(objective, found)
+    functions = [x.terms for x in (objective, *args) if isinstance(x, Objective)]
+    mend = mendable and any(may_need_mending(fn, objective.point) for fn in functions)
+    return whole(objective, solver(objective, *args, chosen._replace(mend=mend)))
+
+
+def _staged(
+    first: Callable[[loop.Options], Stage],
+    then: Callable[[loop.Options], Stage],
+    chosen: loop.Options,
+) -> Stage:
+    """The outcome and the multipliers of the shortcut, or else of the loop."""
+    if not chosen.shortcut:
+        return then(chosen)
+    found = first(chosen)
+    if not chosen.rounds:
+        return found
+    solved = found[0].code == Status.SUCCESS
+    # Under vmap both branches run, so the loop also gets no steps where it is not needed.
+    chosen = chosen._replace(max_steps=jnp.where(solved, 0, chosen.max_steps))
+    return jax.lax.cond(solved, lambda: found, lambda: then(chosen))
 
 
 def traced_method(method: Link, params: Tree) -> Link:
@@ -146,7 +175,7 @@ def traced_method(method: Link, params: Tree) -> Link:
 
 
 def _default(objective: Objective, region: Region) -> Link:
-    return _BFGS if not isinstance(region, Box) and objective.size <= _BFGS_UP_TO else LBFGS
+    return _BFGS if not isinstance(region, Box) and is_dense(objective.size, STEP) else LBFGS
 
 
 def check_proximal(penalty: Any, projection: Any) -> None:
@@ -170,11 +199,7 @@ def _check_combination(region: Region, given: Given, method: Link | None, penalt
 
 @analysis
 def _minimize(objective: Objective, region: Region, method: Link, chosen: loop.Options) -> Result:
-    x, found = run(objective, Surface(objective.value, region=region), method, chosen)
-    if not isinstance(region, Box):
-        return found
-    multipliers, active = Constraints.of(objective, region, None).report(x, x[:0])
-    return replace(found, multipliers=multipliers, active=active)
+    return run(objective, Surface(objective.value, region=region), method, chosen)[1]
 
 
 def run(
@@ -182,8 +207,15 @@ def run(
 ) -> tuple[jax.Array, Result]:
     """Minimize over a surface. Returns the flat solution and the result."""
     region, rule = surface.region, rule_of(method)
-    outcome = detached(
-        lambda: loop.solve(surface, objective.point, rule, objective.coordinates, chosen)
+    outcome, _ = detached(
+        lambda: _staged(
+            lambda chosen: (shortcut.solve(surface, objective.point, chosen), None),
+            lambda chosen: (
+                loop.solve(surface, objective.point, rule, objective.coordinates, chosen),
+                None,
+            ),
+            chosen,
+        )
     )
     code = _code(region, outcome)
     x = as_root(
@@ -192,7 +224,12 @@ def run(
         code,
         definite=region.smooth,
     )
-    return x, _result(objective, lambda x: surface.value(x) + region.penalty(x), x, code, outcome)
+    found = result_of(objective, lambda x: surface.value(x) + region.penalty(x), x, code, outcome)
+    if not isinstance(region, Box):
+        return x, found
+    bounds = Constraints.of(objective, region, None)._replace(f=surface.value)
+    multipliers, active = bounds.report(x, x[:0])
+    return x, replace(found, multipliers=multipliers, active=active)
 
 
 @analysis
@@ -206,7 +243,13 @@ def _constrained(
     if method is None and constraints.is_dense and is_dense(size, constraints.products):
         method, steps = _NEWTON, _NEWTON_STEPS_PER_ROUND if chosen.polish else steps
     rule = rule_of(method or LBFGS)
-    outcome, y = detached(lambda: augmented.solve(constraints, rule, chosen, steps))
+    outcome, y = detached(
+        lambda: _staged(
+            lambda chosen: interior.solve(constraints, chosen),
+            lambda chosen: augmented.solve(constraints, rule, chosen, steps),
+            chosen,
+        )
+    )
 
     def conditions(found: jax.Array) -> Callable[[jax.Array], jax.Array]:
         saddle = constraints.saddle_function((found[size:] > 0) | constraints.equal)
@@ -216,7 +259,7 @@ def _constrained(
     point = as_root(conditions, jnp.append(outcome.best.x, y), code, definite=False)
     x, y = point[:size], point[size:]
     multipliers, active = constraints.report(x, y)
-    found = _result(objective, objective.value, x, code, outcome)
+    found = result_of(objective, objective.value, x, code, outcome)
     violation = constraints.excess(objective.coordinates.flat(found.params)).max()
     return replace(found, multipliers=multipliers, active=active, violation=violation)
 
@@ -228,7 +271,7 @@ def _code(region: Region, outcome: loop.Outcome) -> jax.Array:
     return jnp.where((box.lower <= box.upper).all(), outcome.code, Status.INFEASIBLE)
 
 
-def _result(
+def result_of(
     objective: Objective,
     f: Callable[..., Any],
     x: jax.Array,

@@ -43,6 +43,10 @@ class Region:
         """The part of the gradient that no bound takes up."""
         return gradient
 
+    def free(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        """Which variables no bound holds."""
+        return jnp.ones(x.shape, bool)
+
     def passable(self, x: jax.Array, way: jax.Array) -> jax.Array:
         """The part of a direction that does not lead out."""
         return way
@@ -104,6 +108,9 @@ class Box(Region):
     def active_set(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
         low, high = x <= self.lower, x >= self.upper
         return (low & (gradient > 0)) | (high & (gradient < 0)) | (low & high)
+
+    def free(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        return ~self.active_set(x, gradient)
 
     def touches(self, x: jax.Array) -> jax.Array:
         return (x <= self.lower) | (x >= self.upper)

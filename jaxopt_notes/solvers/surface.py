@@ -21,6 +21,7 @@ class Surface(NamedTuple):
     value: Function
     residuals: Function | None = None  # for a sum of squares
     region: Region = Region()
+    is_nearly_linear: bool = True  # whether the residuals' own curvature is likely to be slight
 
     def sample(self, x: jax.Array) -> Sample:
         """At the nearest point of the region. The value includes the penalty, the gradient not."""

@@ -1,6 +1,5 @@
 """No verdict depends on the units. ``benchmarks/rescaled.py`` runs more problems and seeds."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -8,12 +7,6 @@ import jaxopt_notes as jn
 from tests.solvers import rescaled
 
 SEEDS = range(20)
-
-
-@pytest.fixture(params=[np.float32, np.float64])
-def dtype(request):
-    with jax.enable_x64(request.param == np.float64):
-        yield request.param
 
 
 @pytest.mark.parametrize("name", ["helical_valley", "hs14", "hs71"])

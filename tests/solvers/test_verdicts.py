@@ -14,12 +14,6 @@ import jaxopt_notes as jn
 from jaxopt_notes import Kind, Status
 
 
-@pytest.fixture(params=[np.float32, np.float64])
-def dtype(request):
-    with jax.enable_x64(request.param == np.float64):
-        yield request.param
-
-
 def test_a_large_variable_excuses_no_constraint_on_the_others(dtype):
     def f(z):
         return (z[0] / 1e6 - 1) ** 2 + ((z[1:] - jnp.array([0.6, 0.5, 0.4])) ** 2).sum()

@@ -13,7 +13,7 @@ from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes._objective.batches import Batches
 from jaxopt_notes._objective.calling import any_tree
-from jaxopt_notes._objective.derivatives import linearized
+from jaxopt_notes._objective.derivatives import jacobian_of, linearized
 from jaxopt_notes._objective.mending import mended
 from jaxopt_notes._objective.objective import Objective
 from jaxopt_notes.curvature.tolerances import Tolerances
@@ -21,6 +21,8 @@ from jaxopt_notes.linalg.dense import QUICK, STEP, THOROUGH, is_dense
 from jaxopt_notes.linalg.newton import row_lengths
 from jaxopt_notes.solvers.regions import Box, Function, Region
 from jaxopt_notes.solvers.result import Multipliers
+
+_LARGEST_KKT_MATRIX = 8192  # rows: half a gigabyte in float64, and several copies are made
 
 Constraint = Callable[..., Tree] | list[Callable[..., Tree]] | None
 """A function of ``(params, *args)`` that returns numbers in any tree; or a list of them."""
@@ -82,8 +84,7 @@ class Constraints(NamedTuple):
         if any(jnp.issubdtype(leaf, jnp.complexfloating) for leaf in jax.tree.leaves(shapes)):
             raise TypeError("constraints must be real; return the real and imaginary parts apart")
         coordinates = Coordinates(each(lambda leaf: np.zeros(leaf.shape, x0.dtype), shapes))
-        sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
-        equal = np.repeat([True, False], sizes)
+        equal = np.repeat([True, False], _counts(shapes))
 
         def values(x: jax.Array) -> jax.Array:
             return coordinates.flat(output(x)).astype(x.dtype)
@@ -113,6 +114,11 @@ class Constraints(NamedTuple):
         """Whether to form the KKT matrix. That is done once for several steps."""
         return is_dense(self.objective.size + self.equal.size, 2 * self.products + QUICK)
 
+    def jacobian(self, x: jax.Array) -> jax.Array:
+        if self.equal.size <= x.size:
+            return jax.jacrev(self.values)(x)
+        return jacobian_of(self.values, x)[1]
+
     def lagrangian(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.f(x) + y @ self.values(x)
 
@@ -128,13 +134,8 @@ class Constraints(NamedTuple):
         return jnp.where(y > 0, abs(self.values(x)), self.excess(x))
 
     def allowance(self, x: jax.Array, travel: jax.Array, tolerances: Tolerances) -> jax.Array:
-        """The violation that errors in a constraint's own variables would explain.
-
-        A variable that ends at 0 keeps a rounding error of the way that it came. The cap on that
-        way only keeps a far start from excusing anything.
-        """
-        way = jnp.minimum(travel, abs(x).max() + tolerances.eps * travel)
-        moves = tolerances.feasibility * abs(x) + tolerances.rounding * way
+        """The violation that errors in a constraint's own variables would explain."""
+        moves = negligible_moves(x, travel, tolerances)
         return row_lengths(linearized(self.values, x)[1], moves, dense=is_dense(x.size))
 
     def widened(self, box: Box) -> Box:
@@ -164,6 +165,27 @@ class Constraints(NamedTuple):
                 )
                 parts[1] += (self.objective.coordinates.tree(touches.astype(x.dtype)),)
         return Multipliers(*parts[0]), each(lambda flag: flag > 0, Multipliers(*parts[1]))
+
+
+def has_shortcut(objective: Objective, given: Any) -> bool:
+    """Whether to factorize the KKT matrix at every step. With few constraints, iteration wins."""
+    size, (equalities, inequalities) = objective.size, _counts(given.output_shapes)
+    count = equalities + inequalities
+    fits = max((size + equalities) ** 2, size * count) <= _LARGEST_KKT_MATRIX**2
+    return fits and is_dense(size + count, 2 * (STEP + 4 * count) + QUICK)
+
+
+def negligible_moves(x: jax.Array, travel: jax.Array, tolerances: Tolerances) -> jax.Array:
+    """A variable that ends at 0 keeps a rounding error of the way that it came.
+
+    The cap on that way only keeps a far start from excusing anything.
+    """
+    way = jnp.minimum(travel, abs(x).max() + tolerances.eps * travel)
+    return tolerances.feasibility * abs(x) + tolerances.rounding * way
+
+
+def _counts(shapes: Tree) -> list[int]:
+    return [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes]
 
 
 def _shaped(given: Tree, model: Tree) -> Tree:

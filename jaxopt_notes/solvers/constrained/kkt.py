@@ -126,7 +126,7 @@ class _Rows(NamedTuple):
         lower, upper = constraints.box.bounds
         side = jnp.where(lower - x >= x - upper, -1, 1).astype(x.dtype)
         values = jnp.append(constraints.values(x), jnp.maximum(lower - x, x - upper))
-        jacobian = jnp.vstack([jax.jacrev(constraints.values)(x), jnp.diag(side)])
+        jacobian = jnp.vstack([constraints.jacobian(x), jnp.diag(side)])
         return cls(values, jacobian, jnp.append(constraints.equal, lower == upper), side)
 
 

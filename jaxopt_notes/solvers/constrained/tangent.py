@@ -97,7 +97,7 @@ class Linearization(NamedTuple):
     ) -> "Linearization":
         surface = Surface(lambda x: constraints.lagrangian(x, y), region=constraints.region)
         gradient, product, eps = surface.derivatives(x)
-        hessian, jacobian = matrix_of(product, x), jax.jacrev(constraints.values)(x)
+        hessian, jacobian = matrix_of(product, x), constraints.jacobian(x)
         terms = abs(gradient - y @ jacobian) + abs(y) @ abs(jacobian)
         penalty = column_lengths(jacobian / scales.constraints[:, None])
         curvature = abs(jnp.diag(hessian)) + scales.objective * penalty * penalty

@@ -17,7 +17,7 @@ from jaxopt_notes._objective.parameters import as_parameters
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import cg, exact
 from jaxopt_notes.linalg.dense import ScaledSVD
-from jaxopt_notes.solvers.fitting.nonlinear import standard_errors
+from jaxopt_notes.solvers.fitting.errors import from_jacobian
 from jaxopt_notes.solvers.result import Result
 
 _REFINEMENTS = 3
@@ -62,13 +62,15 @@ def _least_squares(A: jax.Array, b: jax.Array, weights: Any, ridge: Any) -> Resu
         b = jnp.pad(b, (0, size))
     x, residuals = _solution(A, b)
     columns, length = ScaledSVD.of(A), trees.norm(residuals)
+    uncertainty = from_jacobian(columns, length / jnp.sqrt(rows - columns.rank))
     return Result(
         code=jnp.where(trees.all_finite((x, length)), Status.SUCCESS, Status.NON_FINITE),
         params=x,
         value=length * length / 2,
         steps=jnp.int32(1),
         evaluations=jnp.int32(1),
-        standard_errors=standard_errors(columns, length / jnp.sqrt(rows - columns.rank)),
+        standard_errors=uncertainty.errors,
+        covariance=uncertainty.covariance,
         rank=columns.rank,
     )
 

@@ -14,7 +14,7 @@ from jaxopt_notes.transforms.settings import Flag
 from jaxopt_notes.transforms.value import piece
 
 _Share = Annotated[Any, checks.Range(0, 1, "()")]
-_MOST_TRIALS = 40
+_MOST_TRIALS, _TRIALS_FOR_A_FLAT_SLOPE = 40, 3
 HALVINGS = 30
 
 
@@ -81,9 +81,12 @@ def _bracketing(
             bent = (onward != way).any()
         good = _decreases(here, start, trial, c1, promised)
         good = (good | (at_corner & there.finite)) & (trial.value <= low.value + here.noise)
-        done = (last & ~at_corner) | (
-            good & (bent | at_corner | ~(abs(trial.slope) > -c2 * start.slope))
-        )
+        # A step across a kink of f shows BFGS where that is, even if it gains nothing (Lewis and
+        # Overton, 2013).
+        across = (trial.slope > 0) & there.finite & (trials >= _TRIALS_FOR_A_FLAT_SLOPE)
+        across &= good | (abs(trial.value - low.value) <= here.noise)
+        flat = ~(abs(trial.slope) > -c2 * start.slope)
+        done = (last & ~at_corner) | across | (good & (bent | at_corner | flat))
         short = good & (trial.slope < 0)
         farther = t - trial.slope * (t - low.t) / (trial.slope - low.slope)
         farther = jnp.where(trial.slope > low.slope, jnp.clip(farther, 1.5 * t, 100 * t), 10 * t)

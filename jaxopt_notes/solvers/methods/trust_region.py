@@ -18,14 +18,14 @@ from jaxopt_notes.transforms.value import piece
 _MOST_TRIALS = 30
 
 
-class _Proposal(NamedTuple):
+class Proposal(NamedTuple):
     step: jax.Array
     length: jax.Array  # in the norm of the ball
     fall: jax.Array  # as the model predicts it
 
 
-def _trusted_step(
-    surface: Surface, here: Sample, radius: jax.Array, propose: Callable[[jax.Array], _Proposal]
+def trusted_step(
+    surface: Surface, here: Sample, radius: jax.Array, propose: Callable[[jax.Array], Proposal]
 ) -> tuple[jax.Array, Sample, jax.Array]:
     """Shrink the ball until a step is good. Returns the next radius, the point and the trials."""
 
@@ -67,20 +67,22 @@ def newton_cg(max_products: Annotated[int, checks.count] = 250) -> Rule:
         steepest = jnp.maximum(old["steepest"], slope)
         accuracy = jnp.clip(jnp.sqrt(slope / steepest), 1e-4, 0.1)
 
-        def propose(radius: jax.Array) -> _Proposal:
+        def propose(radius: jax.Array) -> Proposal:
             found = cg.solve(product, -here.gradient, accuracy, max_products, radius=radius)
             fall = found.x @ (found.residual - here.gradient) / 2
-            return _Proposal(found.x, trees.norm(found.x), fall)
+            return Proposal(found.x, trees.norm(found.x), fall)
 
-        radius, there, trials = _trusted_step(surface, here, old["radius"], propose)
+        radius, there, trials = trusted_step(surface, here, old["radius"], propose)
         return {"radius": radius, "steepest": steepest}, there, trials
 
     return search_rule(init, search)
 
 
 def _linearized(surface: Surface, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The residuals, and the Jacobian's columns for the variables that no bound holds."""
     assert surface.residuals is not None
-    return jacobian_of(surface.residuals, x)
+    residuals, jacobian = jacobian_of(surface.residuals, x)
+    return residuals, jnp.where(surface.region.free(x, residuals @ jacobian), jacobian, 0)
 
 
 @piece
@@ -110,7 +112,7 @@ def levenberg_marquardt() -> Rule:
         def damped(damping: jax.Array) -> jax.Array:
             return -columns.values * along / trees.nonzero(squares + damping)
 
-        def propose(radius: jax.Array) -> _Proposal:
+        def propose(radius: jax.Array) -> Proposal:
             def refine(_: Any, damping: jax.Array) -> jax.Array:
                 """Newton's method on 1 / length, which is nearly linear in the damping."""
                 step = damped(damping)
@@ -123,12 +125,12 @@ def levenberg_marquardt() -> Rule:
             step = damped(jax.lax.fori_loop(0, refinements, refine, zero))
             change = columns.values * step
             fall = -change @ (along + change / 2)
-            return _Proposal(step @ columns.right / columns.lengths, jnp.linalg.norm(step), fall)
+            return Proposal(step @ columns.right / columns.lengths, jnp.linalg.norm(step), fall)
 
         first = trees.norm(lengths * here.x)
         first = jnp.where(first > 0, first, trees.norm(residuals))
         radius = jnp.where(old["radius"] > 0, old["radius"], first)
-        radius, there, trials = _trusted_step(surface, here, radius, propose)
+        radius, there, trials = trusted_step(surface, here, radius, propose)
         return {"radius": radius, "lengths": lengths}, there, trials
 
     return search_rule(init, search)
