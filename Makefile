@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test test-optimized lint docs notebooks bench accelerator
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/escape_a_saddle.py
@@ -14,6 +14,9 @@ lint: .venv/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/docs.installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
 # To store fresh outputs: make notebooks FLAGS=--inplace
 notebooks: .venv/notebooks.installed

@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 from scipy.stats import gmean
 
 import jaxopt_notes as jn
 from benchmarks.timing import cold_race, duration, race, row, seconds, table, versus
-from tests.solvers.constrained_problems import PROBLEMS
+from tests.solvers.constrained_problems import PROBLEMS, double_integrator
 
 with warnings.catch_warnings(action="ignore"):
     import jaxopt
@@ -77,6 +78,35 @@ def published():
         ratios.append(warm[1] / warm[0])
         row(number, *versus(*warm), *map(duration, cold))
     row("Geometric mean", "", "", f"{gmean(ratios):.2f}×", "", "")
+
+
+def trust_constr(problem, x0):
+    """With a sparse Jacobian and the exact Hessian, for a problem whose equalities are linear."""
+    matrix = scipy.sparse.csr_array(np.asarray(jax.jacfwd(problem.equalities)(x0)))
+    side = -np.asarray(problem.equalities(0 * x0))
+    hessian = scipy.sparse.csr_array(np.asarray(jax.hessian(problem.f)(x0)))
+    settings = {"method": "trust-constr", "jac": True, "hess": lambda x: hessian}
+    settings["constraints"] = scipy.optimize.LinearConstraint(matrix, side, side)
+    both = jax.jit(jax.value_and_grad(problem.f))
+    return lambda x0, tolerance: scipy.optimize.minimize(both, x0, tol=tolerance, **settings).x
+
+
+def control():
+    """The peers' derivatives are prepared outside the timing. SLSQP runs only at the first size."""
+    table("A double integrator", "Equalities", "Warm", "Cold", "Peer", "Time", "speed-up")
+    for steps in 250, 1000:
+        problem = double_integrator(steps)
+        x0, good = problem.start, functools.partial(solved, problem)
+        mine = functools.partial(ours, problem, x0)
+        cold = seconds(mine)
+        assert good(mine().params)
+        peers = {"trust-constr, sparse": trust_constr(problem, x0)}
+        for name, solve in (peers | ({"SLSQP": slsqp(problem)} if steps == 250 else {})).items():
+            peer = functools.partial(solve, x0)
+            warm, other, ratio = versus(
+                *race(mine, functools.partial(peer, loosest(peer, good)), rounds=1, warm_up=1)
+            )
+            row(f"{2 * steps + 4:,}", warm, duration(cold), name, other, ratio)
 
 
 def solving_most(solve, good, starts):
@@ -161,6 +191,6 @@ def large(size=10_000):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for part in published, batch, large:
+    for part in published, control, batch, large:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

@@ -1,8 +1,9 @@
 """Solvers against optax, optimistix, jaxopt and SciPy, in float64, to the same accuracy.
 
-Each solver gets the loosest tolerance with which it comes within 1e-6 of the solution, and the
-fastest peer is shown. Ours is under jit, as they are; it is also timed without its probe for
-saddles, and eagerly with its defaults. Arguments, if any, name the parts to run.
+Each method gets the loosest tolerance with which it comes within 1e-6 of the solution, and the
+fastest of the peers' methods is shown. Ours is the default one, under jit as they are. A first call
+is an eager one with default settings, against the quickest of optimistix's methods that solve the
+problem. Arguments, if any, name the parts to run.
 """
 
 import functools
@@ -15,9 +16,12 @@ import numpy as np
 import optax
 import optimistix
 import scipy.optimize
-from sklearn.datasets import load_breast_cancer
+import scipy.signal
+from scipy.stats import gmean
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_sample_image
 
 import jaxopt_notes as jn
+from benchmarks.problems import digits
 from benchmarks.timing import cold_race, duration, race, row, table, versus
 
 with warnings.catch_warnings(action="ignore"):
@@ -55,14 +59,25 @@ def optimistix_solver(entry, solver):
     return solve
 
 
-MINIMIZERS = {
-    "optax": optax_lbfgs,
-    "optimistix": optimistix_solver(optimistix.minimise, optimistix.LBFGS),
-    "jaxopt": lambda f, x, tolerance: jaxopt.LBFGS(f, tol=tolerance, maxiter=2000).run(x).params,
+def jaxopt_solver(solver, **settings):
+    return lambda f, x, tolerance: solver(f, tol=tolerance, maxiter=2000, **settings).run(x).params
+
+
+LEAN = {
+    "optax L-BFGS": optax_lbfgs,
+    "optimistix L-BFGS": optimistix_solver(optimistix.minimise, optimistix.LBFGS),
 }
-# On the largest jobs jaxopt would take minutes: it is 10 to 100 times slower than these.
-QUICK = {name: MINIMIZERS[name] for name in ("optax", "optimistix")}
-FITTERS = {"optimistix": optimistix_solver(optimistix.least_squares, optimistix.LevenbergMarquardt)}
+LARGE = LEAN | {"jaxopt L-BFGS": jaxopt_solver(jaxopt.LBFGS)}
+SMALL = LARGE | {
+    "optimistix BFGS": optimistix_solver(optimistix.minimise, optimistix.BFGS),
+    "jaxopt BFGS": jaxopt_solver(jaxopt.BFGS),
+}
+FITTERS = {
+    "optimistix LM": optimistix_solver(optimistix.least_squares, optimistix.LevenbergMarquardt),
+    "optimistix dogleg": optimistix_solver(optimistix.least_squares, optimistix.Dogleg),
+    "jaxopt LM": jaxopt_solver(jaxopt.LevenbergMarquardt, materialize_jac=True, solver="cholesky"),
+}
+ROOT_FINDERS = {"optimistix Newton": optimistix_solver(optimistix.root_find, optimistix.Newton)}
 
 
 def compiled(solvers, f, wrap=lambda solve: solve):
@@ -70,47 +85,45 @@ def compiled(solvers, f, wrap=lambda solve: solve):
     return {name: jax.jit(wrap(functools.partial(solve, f))) for name, solve in solvers.items()}
 
 
-def with_scipy(f):
-    both = jax.jit(jax.value_and_grad(f))
-
-    def solve(x, tolerance):
-        options = {"gtol": tolerance, "ftol": 0}
-        return scipy.optimize.minimize(both, x, jac=True, method="L-BFGS-B", options=options).x
-
-    return {**compiled(MINIMIZERS, f), "SciPy": solve}
+def with_scipy(solve, fun, **settings):
+    """SciPy's solver, over jitted functions."""
+    fun = jax.jit(fun)
+    settings = {name: jax.jit(x) if callable(x) else x for name, x in settings.items()}
+    return lambda x, tolerance: solve(fun, x, tol=tolerance, **settings).x
 
 
-def compare(title, ours, peers, x0, solution):
-    """``ours`` takes the start, the tolerance and whether to probe for saddles."""
+def minimizers(f, size):
+    scipy_method = functools.partial(with_scipy, scipy.optimize.minimize, jax.value_and_grad(f))
+    peers = {"SciPy L-BFGS-B": scipy_method(jac=True, method="L-BFGS-B", options={"ftol": 0})}
+    if size > 100:
+        return peers | compiled(LARGE, f)
+    exact = scipy_method(jac=True, hess=jax.hessian(f), method="trust-exact")
+    return peers | {"SciPy trust-exact": exact} | compiled(SMALL, f)
+
+
+def compare(title, ours, peers, x0):
+    """``ours`` takes the start and the tolerance. Returns the speed-up."""
+    solution = np.asarray(ours(x0, None))
 
     def loosest(solve):
         tried = (functools.partial(solve, x0, tolerance) for tolerance in TOLERANCES)
         return next((run for run in tried if abs(run() - solution).max() < ACCURACY), None)
 
     runs = {name: run for name, solve in peers.items() if (run := loosest(solve))}
-    mine = [loosest(jax.jit(functools.partial(ours, probe=probe))) for probe in (True, False)]
-    mine.append(functools.partial(ours, x0, None, True))
-    warm, *times = race(*mine, *runs.values(), rounds=3)
-    best, name = min(zip(times[2:], runs, strict=True))
-    first = "optax" if "optax" in runs else name
-    cold = [duration(time) for time in cold_race(mine[0], runs[first], rounds=1)]
-    warm, best, ratio = versus(warm, best)
-    others = map(duration, times[:2])
-    row(title, warm, f"{best} ({name})", ratio, *others, cold[0], f"{cold[1]} ({first})")
+    warm, *times = race(loosest(jax.jit(ours)), *runs.values(), rounds=3, warm_up=1)
+    best, name = min(zip(times, runs, strict=True))
+    firsts = [run for name, run in runs.items() if name.startswith("optimistix")]
+    cold, *others = cold_race(functools.partial(ours, x0, None), *firsts, rounds=1)
+    first = versus(cold, min(others)) if others else (duration(cold), "falls short", "")
+    row(title, duration(warm), f"{duration(best)} ({name})", f"{best / warm:.2f}×", *first)
+    return best / warm
 
 
-def minimizing(f):
-    def solve(x, tolerance, probe):
-        return jn.minimize(f, x, tolerance=tolerance, escape_saddles=probe).params
+def minimizing(title, f, x0):
+    def ours(x, tolerance):
+        return jn.minimize(f, x, tolerance=tolerance).params
 
-    return solve
-
-
-def sizes():
-    for n in 2, 100, 10_000, 1_000_000:
-        peers = with_scipy(rosenbrock) if n < 1e6 else compiled(QUICK, rosenbrock)
-        x0 = jnp.tile(jnp.array([-1.2, 1]), n // 2)
-        compare(f"Rosenbrock, n = {n:,}", minimizing(rosenbrock), peers, x0, 1)
+    return compare(title, ours, minimizers(f, x0.size), x0)
 
 
 def logistic():
@@ -120,37 +133,94 @@ def logistic():
     def f(w):
         return jnp.mean(jax.nn.softplus(-y * (x @ w))) + 5e-4 * w @ w
 
-    x0, peers = jnp.zeros(30), with_scipy(f)
-    compare("Logistic regression", minimizing(f), peers, x0, np.asarray(peers["optax"](x0, 1e-12)))
+    return minimizing("Logistic regression, 30", f, jnp.zeros(30))
+
+
+def poisson():
+    """The progression of diabetes, by five of its raw measurements."""
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    x = np.c_[np.ones(len(y)), x[:, :5]]
+
+    def f(w):
+        return jnp.mean(jnp.exp(x @ w) - y * (x @ w))
+
+    return minimizing("Poisson regression, 6", f, jnp.zeros(6))
+
+
+def arma():
+    """The conditional likelihood of an ARMA(1, 1) series, which is a loop over time."""
+    y = scipy.signal.lfilter([1, 0.4], [1, -0.7], np.random.default_rng(0).standard_normal(500))
+
+    def f(p):
+        def step(error, pair):
+            return 2 * (pair[1] - p[0] - p[1] * pair[0] - p[2] * error,)
+
+        errors = jax.lax.scan(step, 0.0, (y[:-1], y[1:]))[1]
+        return p[3] + jnp.mean(errors**2) * jnp.exp(-2 * p[3]) / 2
+
+    return minimizing("ARMA likelihood, 4", f, jnp.zeros(4))
+
+
+def softmax():
+    x, y = digits()
+
+    def f(w):
+        losses = optax.softmax_cross_entropy_with_integer_labels(x @ w.reshape(64, 10), y)
+        return losses.mean() + 5e-4 * w @ w
+
+    return minimizing("Softmax regression, 640", f, jnp.zeros(640))
+
+
+def denoising():
+    """A photograph, with a smoothed total variation."""
+    image = load_sample_image("china.jpg")[:200, :300].mean(-1) / 255
+
+    def f(x):
+        x = x.reshape(image.shape)
+        edges = (jnp.sqrt(jnp.diff(x, axis=axis) ** 2 + 1e-3).sum() for axis in (0, 1))
+        return jnp.square(x - image).sum() + 0.2 * sum(edges)
+
+    return minimizing("Denoising, 60,000", f, jnp.array(image.ravel()))
 
 
 def curve():
     t = np.linspace(0, 5, 200)
+    y = 2 * np.exp(-t / 2) * np.cos(3 * t) + 0.05 * np.random.default_rng(0).standard_normal(200)
 
     def residuals(p):
         return p[0] * jnp.exp(-p[1] * t) * jnp.cos(p[2] * t) + p[3] - y
 
-    y = 2 * np.exp(-t / 2) * np.cos(3 * t) + 0.05 * np.random.default_rng(0).standard_normal(200)
-    values, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
-
-    def with_minpack(x, tolerance):
-        return scipy.optimize.least_squares(values, x, jacobian, method="lm", ftol=tolerance).x
-
-    def ours(x, tolerance, probe):
+    def ours(x, tolerance):
         return jn.least_squares(residuals, x, tolerance=tolerance).params
 
-    x0, peers = jnp.array([1, 1, 2.5, 0.1]), {**compiled(FITTERS, residuals), "SciPy": with_minpack}
-    compare("Curve fit", ours, peers, x0, with_minpack(x0, 1e-15))
+    jacobian = jax.jacfwd(residuals)
+    peers = {"SciPy LM": with_scipy(scipy.optimize.root, residuals, jac=jacobian, method="lm")}
+    x0 = jnp.array([1, 1, 2.5, 0.1])
+    return compare("Curve fit, 4", ours, peers | compiled(FITTERS, residuals), x0)
+
+
+def root():
+    """Bratu's equation u″ + exp u = 0, on a grid."""
+
+    def equations(u):
+        return jnp.diff(jnp.pad(u, 1), 2) * 101**2 + jnp.exp(u)
+
+    def ours(x, tolerance):
+        return jn.find_root(equations, x, tolerance=tolerance).params
+
+    peers = {"SciPy hybr": with_scipy(scipy.optimize.root, equations, jac=jax.jacfwd(equations))}
+    return compare("Roots, 100", ours, peers | compiled(ROOT_FINDERS, equations), jnp.zeros(100))
 
 
 def batch():
     starts = jnp.array(np.random.default_rng(0).uniform(-2, 2, (10_000, 2)))
 
-    def ours(starts, tolerance, probe):
-        return jax.vmap(lambda x: minimizing(rosenbrock)(x, tolerance, probe))(starts)
+    def ours(starts, tolerance):
+        return jax.vmap(lambda x: jn.minimize(rosenbrock, x, tolerance=tolerance).params)(starts)
 
-    peers = compiled(QUICK, rosenbrock, lambda solve: jax.vmap(solve, (0, None)))
-    compare("10,000 × Rosenbrock under vmap", ours, peers, starts, 1)
+    solvers = LEAN | {"optimistix BFGS": SMALL["optimistix BFGS"]}  # jaxopt would take minutes
+    peers = compiled(solvers, rosenbrock, lambda solve: jax.vmap(solve, (0, None)))
+    return compare("10,000 × Rosenbrock under vmap", ours, peers, starts)
 
 
 def annealing():
@@ -182,8 +252,10 @@ def annealing():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    columns = "Warm", "Best peer", "speed-up", "No probe", "Defaults", "Cold", "Peer"
-    table("Solvers", "Problem", *columns)
-    for part in sizes, logistic, curve, batch, annealing:
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            part()
+    columns = "Warm", "Best peer", "speed-up", "First call", "optimistix", "speed-up"
+    table("Solvers", "Problem, variables", *columns)
+    parts = logistic, poisson, arma, softmax, denoising, curve, root, batch
+    ratios = [part() for part in parts if part.__name__ in (sys.argv[1:] or [part.__name__])]
+    row("Geometric mean", "", "", f"{gmean(ratios):.2f}×", "", "", "")
+    if "annealing" in (sys.argv[1:] or ["annealing"]):
+        annealing()

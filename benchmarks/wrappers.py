@@ -57,7 +57,7 @@ def final_losses():
         task, knobs = TASKS[name](), convergence.recorded()[name]["adamw"]["knobs"]
         cells = []
         for wrap in jn.chain, jn.compressed:
-            run = convergence.trainer(task, jn, "adamw", wrap)
+            run = convergence.trainer(task, "adamw", wrap)
             losses = [run(knobs, task.steps, seed) for seed in range(1, 6)]
             cells.append(f"{statistics.mean(losses):.4g} ± {statistics.stdev(losses):.2g}")
         row(name, *cells)

@@ -194,6 +194,8 @@ def landscape(
     Each filter moves in proportion to its own length, so rescaling one changes nothing.
     ``filter_axis`` counts a weight's outputs: the last in flax, and 0 in Equinox and torch.
 
+    https://arxiv.org/abs/1712.09913
+
     >>> figure = jn.plots.landscape(lambda w: jnp.cos(w).sum(), jnp.ones((3, 2)))
     """
     objective = Objective.of(loss, params, data, batch_size, args=args, only=only, mesh=mesh)

@@ -1,5 +1,6 @@
 """One call of each entry point, as a function of a vector whose length is a multiple of 4."""
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -16,6 +17,10 @@ def chained(x):
 
 def residuals(x):
     return jnp.append(x - 1, jnp.diff(x) * x[1:])
+
+
+def gradient(x):
+    return jax.grad(chained)(x)
 
 
 def total(x):
@@ -58,6 +63,7 @@ MATRIX_FREE = {
     "minimize, equalities": minimizing(equalities=total),
     "minimize, penalty": minimizing(penalty=L1),
     "minimize, projection": minimizing(projection=optax.projections.projection_l2_ball),
+    "find_root": lambda x: jn.find_root(gradient, x),
     "dual_ascent": lambda x: jn.dual_ascent(chained, x, inequalities=total),
     "admm": lambda x: jn.admm(chained, x, penalty=L1, operator=jnp.diff),
     "conjugate_gradient": lambda x: jn.conjugate_gradient(laplacian, x),

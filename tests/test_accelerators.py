@@ -6,7 +6,7 @@ import pytest
 
 import jaxopt_notes as jn
 from jaxopt_notes._core import compilation
-from tests.calls import CALLS, DATA, SMALL, model
+from tests.calls import CALLS, DATA, SMALL, chained, gradient, model, total
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,32 @@ def test_solvers_and_analyses_lower_with_full_precision(name):
     assert [line for line in products if "HIGHEST" not in line] == []
 
 
+@pytest.mark.parametrize("name", ["minimize", "minimize, equalities", "least_squares", "find_root"])
+def test_implicit_derivatives_lower_with_full_precision(name):
+    def solution(factor):
+        def scaled(f):
+            return lambda x: f(x * factor)
+
+        if name in ("least_squares", "find_root"):
+            return getattr(jn, name)(scaled(gradient), jnp.ones(8)).params.sum()
+        constraint = scaled(total) if "equalities" in name else None
+        return jn.minimize(scaled(chained), jnp.ones(8), equalities=constraint).params.sum()
+
+    assert all("HIGHEST" in line for line in lowered_products(jax.grad(solution), 2.0))
+
+
+@pytest.mark.parametrize(
+    "method", [jn.lbfgs(), jn.bfgs(), jn.newton()], ids=["lbfgs", "bfgs", "newton"]
+)
+def test_methods_stepped_by_hand_lower_with_full_precision(method):
+    def step(x, value, grad):
+        return method.update(grad, method.init(x), x, value=value, grad=grad, value_fn=chained)[0]
+
+    products = lowered_products(step, jnp.ones(8), 1.0, jnp.ones(8))
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
 def test_training_lowers_in_the_users_precision():
     def loss(x, batch):
         return jn.losses.mse(model(x, batch), batch[1])
@@ -45,6 +71,12 @@ METHODS = {
     "compressed": jn.compressed(jn.amsgrad(0.1)),
     "soap": jn.soap(),
     "muon": jn.muon(0.1, adaptive=True),
+    "auto": jn.auto(100),
+    "shampoo": jn.shampoo(0.1),
+    "kl_shampoo": jn.kl_shampoo(0.1),
+    "normuon": jn.normuon(0.1),
+    "galore": jn.galore(0.1, 1),
+    "eight bits": jn.compressed(jn.adam(0.1), bits=8),
     "sophia": jn.sophia(0.1),
     "schedule_free": jn.schedule_free_adamw(warmup_steps=5),
     "svrg": jn.svrg(0.1),
@@ -61,7 +93,7 @@ def test_an_optimizer_step_lowers(name):
         grads = jax.grad(quartic)(params)
         return METHODS[name].update(grads, state, params, value_fn=quartic, full_value_fn=quartic)
 
-    params = {"w": jnp.ones((2, 5)), "b": jnp.ones(5), "c": jnp.ones(5)}
+    params = {"w": jnp.ones((16, 20)), "b": jnp.ones(20), "c": jnp.ones(20)}
     products = lowered_products(lambda p: jax.tree.leaves(step(p, METHODS[name].init(p))), params)
-    assert bool(products) == (name in ("soap", "muon"))
+    assert bool(products) == name.endswith(("soap", "muon", "shampoo", "galore", "auto"))
     assert all("HIGHEST" in line for line in products)

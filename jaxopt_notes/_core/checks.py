@@ -29,10 +29,12 @@ class Range(NamedTuple):
             raise TypeError(f"{name} must be a real number, not {value!r}")
         if is_traced(value):
             return value * jnp.where(self._holds(value), 1.0, jnp.nan)
-        value = np.asarray(value, float)
+        given, value = value, np.asarray(value, float)
         if not self._holds(value).all():
             interval = f"{self.brackets[0]}{self.low:g}, {self.high:g}{self.brackets[1]}"
             raise ValueError(f"{name} must lie in {interval}, but is {value}")
+        if isinstance(given, jax.Array) and not value.any():
+            return given * 1.0  # it may be changed later, so it must not switch a link off
         return value if value.ndim else float(value)
 
     def _holds(self, value: Any) -> Any:
@@ -51,7 +53,8 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     if is_array(value) and not is_traced(value) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a concrete integer, not {value!r}")
+        hint = "; make it static, as static_args does in inject_hyperparams" * is_traced(value)
+        raise TypeError(f"{name} must be a concrete integer, not {value!r}{hint}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but is {value}")
     return int(value)

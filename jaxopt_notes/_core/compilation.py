@@ -123,7 +123,7 @@ def _program(
     return functools.partial(program, numbers)
 
 
-def compiled(fn: Callable[P, R], options: Callable[[], Any] = tuple) -> Callable[P, R]:
+def compiled(fn: Callable[P, R], options: Callable[[Tree], Any] = lambda _: ()) -> Callable[P, R]:
     """Like ``jax.jit``, with every leaf that is not a float or an array held static."""
 
     def run(arguments: tuple[Any, Any]) -> R:
@@ -131,7 +131,7 @@ def compiled(fn: Callable[P, R], options: Callable[[], Any] = tuple) -> Callable
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _program(run, call, (args, kwargs), (), options())()
+        return _program(run, call, (args, kwargs), (), options((args, kwargs)))()
 
     return lenient(call)
 
@@ -156,12 +156,17 @@ def _spread(fn: Callable[..., R], fixed: tuple[Any, ...], *passed: Any) -> R:
     return fn(*fixed, *passed)
 
 
-def precise(fn: Callable[P, R]) -> Callable[P, R]:
-    """Compile ``fn`` with full precision in matrix products, which accelerators would lower."""
+def with_full_precision(fn: Callable[P, R]) -> Callable[P, R]:
+    """``fn``, with the precision in matrix products that accelerators would lower."""
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.default_matmul_precision("highest"):
             return fn(*args, **kwargs)
 
-    return compiled(run, xla_cpu.options_for_many_kernels)
+    return run
+
+
+def precise(fn: Callable[P, R]) -> Callable[P, R]:
+    """``fn``, compiled with full precision."""
+    return compiled(with_full_precision(fn), xla_cpu.options_for_many_kernels)

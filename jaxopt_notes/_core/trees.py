@@ -154,6 +154,10 @@ def abs_square(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x) else x * x
 
 
+def root_mean_square(x: jax.Array) -> jax.Array:
+    return sqrt(abs_square(x).sum() / max(x.size, 1))
+
+
 def magnitude(x: jax.Array) -> jax.Array:
     """|x|, with derivative 0 at 0."""
     return abs(x) if is_complex(x) else jnp.sign(x) * x

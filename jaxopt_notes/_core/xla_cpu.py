@@ -14,6 +14,8 @@ from jaxopt_notes._core import trees
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_UNTHREADED = 8000  # numbers, up to which OpenBLAS factorizes on one thread
+_LONGEST_IN_PANELS = 360  # rows; beyond that, LAPACK's own blocks gain more than its threads cost
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
 
@@ -29,14 +31,14 @@ def has_free_loops() -> bool:
     return is_in_use()
 
 
-def options_for_many_kernels() -> tuple[tuple[str, Any], ...]:
+def options_for_many_kernels(arguments: Any) -> tuple[tuple[str, Any], ...]:
     """A solver has hundreds of small kernels, which the older emitters compile in half the time.
 
-    JAX 0.11 has no such choice, and a program inside a user's ``jit`` cannot have options.
+    JAX 0.11 has no such choice, and a program inside a user's transformation cannot have options.
     """
     if not is_in_use() or jax.__version_info__ >= (0, 11):
         return ()
-    is_nested = trees.is_traced(jax.lax.create_token())
+    is_nested = trees.is_traced((arguments, jax.lax.create_token()))
     return () if is_nested else (("xla_cpu_use_fusion_emitters", False),)
 
 
@@ -57,6 +59,37 @@ def hidden_range(count: int, vector: jax.Array) -> list[Any]:
     if count == 1 or not is_in_use() or not trees.is_traced(vector):
         return numbers
     return jax.lax.cond(vector[0] == 0, lambda: numbers, lambda: numbers)
+
+
+def orthonormalized(matrix: jax.Array) -> jax.Array:
+    """The Q of a square matrix's QR factorization, by Householder's method a panel at a time.
+
+    For a larger array LAPACK starts threads, which go on spinning after the call and take the cores
+    from XLA's. That can halve the speed of the steps that follow.
+    """
+    size = len(matrix)
+    if not is_in_use() or not _UNTHREADED < size * size <= _LONGEST_IN_PANELS**2:
+        return jnp.linalg.qr(matrix)[0]
+    panels = -(-size // min(_UNTHREADED // size, 32))
+    width = -(-size // panels)
+    unit = jnp.eye(size, width, dtype=matrix.dtype)
+
+    def reflect(index: jax.Array, both: jax.Array) -> jax.Array:
+        """``both`` is the matrix beside Qᴴ. A block of reflections is I − V·T·Vᴴ."""
+        start = index * width
+        panel = jax.lax.dynamic_slice(
+            jnp.pad(both, ((0, size), (0, 0))), (start, start), unit.shape
+        )
+        vectors, factors = jnp.linalg.qr(panel, mode="raw")
+        v = jnp.tril(vectors.T, -1) + unit
+        v = jax.lax.dynamic_slice_in_dim(jnp.pad(v, ((size, 0), (0, 0))), size - start, size)
+        t = jnp.linalg.solve(
+            unit[:width] + factors[:, None] * jnp.triu(v.T.conj() @ v, 1), jnp.diag(factors)
+        )
+        return both - v @ ((v @ t).T.conj() @ both)
+
+    both = jnp.hstack([matrix, jnp.eye(size, dtype=matrix.dtype)])
+    return jax.lax.fori_loop(0, panels, reflect, both)[:, size:].T.conj()
 
 
 def convolves_slowly(program: Any) -> bool:

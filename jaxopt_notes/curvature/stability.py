@@ -82,6 +82,8 @@ def stability(
     (Cohen et al., 2021 and 2022). A state that has seen no gradient is given this one first. Other
     arguments are as for ``hessian``.
 
+    https://arxiv.org/abs/2103.00065
+
     >>> optimizer = jn.sgd(0.1, momentum=0.5)
     >>> limit = jn.stability(lambda x: x**2, 1.0, optimizer, optimizer.init(1.0))
     >>> print(f"{limit.sharpness:.3g} {limit.largest_rate:.3g}")

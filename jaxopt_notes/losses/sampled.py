@@ -75,6 +75,8 @@ def nce(
         noise: Probabilities or counts of the classes. The default is log-uniform,
             q(c) ∝ log((c + 2) / (c + 1)), which suits classes sorted by falling frequency.
 
+    https://arxiv.org/abs/1206.6426
+
     >>> table = jnp.zeros((50_000, 8))
     >>> jn.losses.nce(jnp.ones((2, 8)), [7, 31], table, num_sampled=64, key=0).shape
     ()
@@ -109,6 +111,8 @@ def negative_sampling(
 
     The arguments are those of ``nce``. There is no correction, so it learns embeddings but not
     probabilities. word2vec's noise is ``counts ** 0.75`` (Mikolov et al., 2013).
+
+    https://arxiv.org/abs/1310.4546
 
     >>> table, noise = jnp.zeros((2, 8)), [0, 1]
     >>> print(jn.losses.negative_sampling(jnp.ones(8), 0, table, num_sampled=1, key=0, noise=noise))

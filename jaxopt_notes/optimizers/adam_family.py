@@ -23,6 +23,8 @@ def adam(
 ) -> Transformation:
     """Adam: step = −rate·m̂ / (√v̂ + ε) (Kingma and Ba, 2015).
 
+    https://arxiv.org/abs/1412.6980
+
     >>> jn.adam(1e-3)
     chain(
         adam=ratio(
@@ -50,6 +52,8 @@ def adamw(
 ) -> Transformation:
     """AdamW: step = −rate·(m̂ / (√v̂ + ε) + λ·parameter) (Loshchilov and Hutter, 2019).
 
+    https://arxiv.org/abs/1711.05101
+
     >>> optimizer = jn.adamw(0.1, weight_decay=0.5)
     >>> print(f"{optimizer.update(3.0, optimizer.init(2.0), 2.0)[0]:.4g}")
     -0.2
@@ -74,11 +78,36 @@ def nadam(
 ) -> Transformation:
     """Nadam: Adam with the look-ahead of ``nesterov`` in place of m̂ (Dozat, 2016).
 
+    https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ
+
     >>> optimizer = jn.nadam(0.3, b1=0.5)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
     -0.4
     """
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+
+
+def nadamw(
+    learning_rate: NonNegative,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: DType = None,
+    weight_decay: NonNegative = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: bool = True,
+) -> Transformation:
+    """NadamW: ``nadam`` with the weight decay of ``adamw``.
+
+    >>> optimizer = jn.nadamw(0.3, b1=0.5, weight_decay=0.5)
+    >>> print(f"{optimizer.update(3.0, optimizer.init(2.0), 2.0)[0]:.4g}")
+    -0.7
+    """
+    return adamw(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
+    )
 
 
 @checked
@@ -95,6 +124,8 @@ def amsgrad(
     """AMSGrad: step = −rate·m̂ / (√(largest v̂ so far) + ε) (Reddi, Kale and Kumar, 2018).
 
     The paper's form has neither bias correction.
+
+    https://openreview.net/forum?id=ryQu7f-RZ
 
     >>> optimizer = jn.amsgrad(0.1, b1=0.0)
     >>> _, state = optimizer.update(4.0, optimizer.init(0.0))
@@ -114,6 +145,8 @@ def adamax(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-8
 ) -> Transformation:
     """AdaMax: step = −rate·m̂ / u, with u ← max(β₂·u, |g| + ε) (Kingma and Ba, 2015).
+
+    https://arxiv.org/abs/1412.6980
 
     >>> optimizer = jn.adamax(0.1, b1=0.0, b2=0.5)
     >>> _, state = optimizer.update(4.0, optimizer.init(0.0))
@@ -137,6 +170,8 @@ def radam(
     nesterov: bool = False,
 ) -> Transformation:
     """RAdam: momentum alone at first, then Adam scaled by ``rectification`` (Liu et al., 2020).
+
+    https://arxiv.org/abs/1908.03265
 
     >>> optimizer = jn.radam(0.1)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
@@ -162,6 +197,8 @@ def adabelief(
 ) -> Transformation:
     """AdaBelief: Adam with v the moving average of |g − m|² (Zhuang et al., 2020).
 
+    https://arxiv.org/abs/2010.07468
+
     >>> optimizer = jn.adabelief(0.1, b1=0.5)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
     -0.2
@@ -179,6 +216,8 @@ def yogi(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-3
 ) -> Transformation:
     """Yogi: Adam with v ← v − (1 − β₂)·sign(v − |g|²)·|g|² (Zaheer et al., 2018).
+
+    https://proceedings.neurips.cc/paper/2018/file/90365351ccc7437a1309dc64e4db32a3-Paper.pdf
 
     >>> optimizer = jn.yogi(0.1, eps=1.0)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
@@ -199,6 +238,8 @@ def lion(
 ) -> Transformation:
     """Lion: step = −rate·(sign(β₁·m + (1 − β₁)·g) + λ·parameter) (Chen et al., 2023).
 
+    https://arxiv.org/abs/2302.06675
+
     >>> optimizer = jn.lion(0.1, weight_decay=0.0)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
     -0.1
@@ -217,6 +258,8 @@ def laprop(
     """LaProp: the corrected mean of g / (√v̂ + ε) (Ziyin, Wang and Ueda, 2020).
 
     It scales first and averages second; Adam does both to the raw gradient.
+
+    https://arxiv.org/abs/2002.04839
 
     >>> optimizer = jn.laprop(0.3, b1=0.5, b2=0.0)
     >>> _, state = optimizer.update(100.0, optimizer.init(0.0))
@@ -241,6 +284,8 @@ def swats(
 
     See ``switch_when_settled`` for the rule (Keskar and Socher, 2017). The paper uses ε as the
     tolerance too, but 1e-9 is below what float32 resolves in a rate.
+
+    https://arxiv.org/abs/1712.07628
 
     >>> optimizer = jn.swats(0.1)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")

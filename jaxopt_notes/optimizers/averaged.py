@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxopt_notes import transforms as t
 from jaxopt_notes._core import checks
 from jaxopt_notes.optimizers._shared import decay_weights, rms, series, velocity
-from jaxopt_notes.transforms.settings import Count, Decay, DType, NonNegative, checked
+from jaxopt_notes.transforms.settings import Decay, DType, NonNegative, Period, checked
 from jaxopt_notes.transforms.value import Link, Transformation
 
 Share = Annotated[Any, checks.fraction]
@@ -45,6 +45,8 @@ def schedule_free(
     The base has no momentum, and its own learning rate, which may warm up but need not decay.
     ``learning_rate`` repeats it, to weight the average. Evaluate ``evaluation_params``, as ``fit``
     does, and not the parameters themselves.
+
+    https://arxiv.org/abs/2405.15682
 
     >>> optimizer = jn.schedule_free(jn.rmsprop(0.1), 0.1)
     >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=500).params.round(1))
@@ -106,7 +108,7 @@ def schedule_free_adamw(
 @checked
 def svrg(
     learning_rate: NonNegative,
-    snapshot_interval: Count = 100,
+    snapshot_interval: Period = 100,
     momentum: Decay = None,
     nesterov: bool = False,
 ) -> Transformation:

@@ -33,6 +33,8 @@ def adagrad(
 ) -> Transformation:
     """Adagrad: step = −rate·g / √(Σ|g|² + ε) (Duchi, Hazan and Singer, 2011).
 
+    https://jmlr.org/papers/v12/duchi11a.html
+
     >>> optimizer = jn.adagrad(0.1, initial_accumulator_value=0.0)
     >>> _, state = optimizer.update(3.0, optimizer.init(0.0))
     >>> print(f"{optimizer.update(4.0, state)[0]:.4g}")
@@ -55,6 +57,8 @@ def adadelta(
     """Adadelta: step = −rate·g·rms(earlier steps) / rms(g) (Zeiler, 2012).
 
     With no learning rate, the rate is the paper's 1; optax then omits the sign and goes uphill.
+
+    https://arxiv.org/abs/1212.5701
 
     >>> optimizer = jn.adadelta(rho=0.0)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")
@@ -82,6 +86,8 @@ def rmsprop(
     """RMSprop: step = −rate·g / √(v + ε), with v the moving average of |g|².
 
     ``centered`` subtracts the squared mean from v (Graves, 2013). Momentum acts on the step.
+
+    https://arxiv.org/abs/1308.0850
 
     >>> optimizer = jn.rmsprop(0.1, decay=0.75)
     >>> print(f"{optimizer.update(3.0, optimizer.init(0.0))[0]:.4g}")

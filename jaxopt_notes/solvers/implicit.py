@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import with_full_precision
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._objective.derivatives import linearized
 from jaxopt_notes.curvature.tolerances import Tolerances
@@ -50,6 +51,7 @@ def as_root(
         return found
 
     @functools.partial(root.defjvp, symbolic_zeros=True)
+    @with_full_precision
     def root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         constants, found, code = primals
         x = root(*primals)

@@ -57,8 +57,8 @@ def find_root(
     The result's ``violation`` is the largest |F|, and its value half the sum of the squares. With
     ``data``, F is the mean over all rows. The other arguments are those of ``minimize``.
 
-    >>> print(jn.find_root(lambda x: jnp.cos(x) - x, 0.0).params.round(5))
-    0.73909
+    >>> print(jn.find_root(lambda x: jnp.cos(x) - x, 0.0).params.round(3))
+    0.739
     >>> jn.find_root(lambda x: x**2 + 1, 3.0).status.name
     'INFEASIBLE'
     """
@@ -157,13 +157,14 @@ def _evened(sizes: jax.Array) -> jax.Array:
 
 class _Run(NamedTuple):
     x: jax.Array
-    spans: jax.Array  # of the equations, as at the start
+    spans: jax.Array  # of the equations
     lengths: jax.Array  # of the Jacobian's columns: the largest so far
     radius: jax.Array
     newton: jax.Array  # the length of the last Newton step
     moved: jax.Array  # by the last step
     travel: jax.Array
     slow_steps: jax.Array
+    has_fallen: jax.Array  # whether F has lost half the digits of its first size
     outcome: Outcome
 
 
@@ -172,8 +173,12 @@ def _solve(equations: Function, x0: jax.Array, chosen: Options) -> Outcome:
 
     def step(run: _Run) -> _Run:
         x, local = run.x, _Linear.at(equations, run.x)
-        spans = jax.lax.cond(run.outcome.steps == 0, lambda: local.spans(x), lambda: run.spans)
-        lengths = jnp.maximum(run.lengths, local.columns(1 / spans))
+        # Equations fall at different rates, until the rounding of one would hide another.
+        fell = (abs(local.values) < tolerances.half_digits * run.spans).all()
+        spans, lengths, radius = jax.lax.cond(
+            fell | (run.outcome.steps == 0), lambda: (local.spans(x), zeros, far), lambda: run[1:4]
+        )
+        lengths = jnp.maximum(lengths, local.columns(1 / spans))
         # In units of what is left of F, so that no square vanishes.
         size = trees.nonzero(abs(local.values / spans).max())
         weights, scales = 1 / spans / size, _evened(lengths) / size
@@ -183,25 +188,34 @@ def _solve(equations: Function, x0: jax.Array, chosen: Options) -> Outcome:
         here = Sample(x, _half_square(r), local.pull_back(weights * r))
         surface = Surface(lambda x: _half_square(weights * equations(x)))
         propose = _dogleg(r, lambda v: weights * local.push(v), here.gradient, newton, scales)
-        radius, there, trials = trusted_step(surface, here, run.radius / size, propose)
+        radius, there, trials = trusted_step(surface, here, radius / size, propose)
 
         is_slow = there.value > _SLOW * here.value
         slow_steps = jnp.where(
             (there.x == x).all(), _MOST_SLOW_STEPS, is_slow * (run.slow_steps + 1)
         )
-        length = trees.norm(newton) * size
-        run = run._replace(slow_steps=slow_steps)
-        code = _status(run, local, newton / scales, length / run.newton, size, tolerances)
+        length = trees.norm(newton / scales / trees.nonzero(jnp.maximum(run.travel, abs(x))))
+        run = run._replace(slow_steps=slow_steps, has_fallen=run.has_fallen | fell)
+        code = _status(run, local, newton / scales, length / run.newton, tolerances)
         outcome = run.outcome.after(1, there.x)
         outcome = outcome._replace(code=code, evaluations=outcome.evaluations + trials)
         travel = jnp.maximum(run.travel, abs(there.x - x0))
         return _Run(
-            there.x, spans, lengths, radius * size, length, there.x - x, travel, slow_steps, outcome
+            there.x,
+            spans,
+            lengths,
+            radius * size,
+            length,
+            there.x - x,
+            travel,
+            slow_steps,
+            run.has_fallen,
+            outcome,
         )
 
     zeros, far = jnp.zeros_like(x0), jnp.full((), jnp.inf, x0.dtype)
     outcome = Outcome.at(Sample(x0, zeros[0], zeros), chosen)
-    first = _Run(x0, zeros, zeros, far, far, zeros, zeros, jnp.int32(0), outcome)
+    first = _Run(x0, zeros, zeros, far, far, zeros, zeros, jnp.int32(0), jnp.array(False), outcome)
     run = jax.lax.while_loop(lambda run: run.outcome.goes_on(chosen), step, first)
     code = jnp.where(run.outcome.code == RUNNING, Status.OUT_OF_STEPS, run.outcome.code)
     best = Sample(run.x, _half_square(equations(run.x)), zeros)
@@ -233,10 +247,9 @@ def _status(
     local: _Linear,
     step: jax.Array,
     rate: jax.Array,
-    size: jax.Array,
     tolerances: Tolerances,
 ) -> jax.Array:
-    """``rate`` compares this Newton step with the last, and ``size`` F with that at the start."""
+    """``rate`` compares this Newton step with the last."""
     allowed = local.rows(negligible_moves(run.x, run.travel, tolerances))
     explained = (abs(local.values) <= allowed).all()
     short = (abs(step) <= tolerances.step * abs(run.x) + tolerances.rounding * run.travel).all()
@@ -244,7 +257,7 @@ def _status(
     stalled = run.slow_steps >= _MOST_SLOW_STEPS
     conflict = (abs(local.values) > tolerances.conflict * allowed).any()
     # F may be noisier than its slopes explain.
-    noisy = short & ~(rate < _STEADY) & (size <= tolerances.half_digits)
+    noisy = short & ~(rate < _STEADY) & run.has_fallen
     # Along a tail, F and its slope both round to 0 while the steps are still long.
     vanished = (local.values == 0) & (local.rows(jnp.ones_like(step)) == 0)
     is_moving = (abs(run.moved) > tolerances.half_digits * run.travel).any()

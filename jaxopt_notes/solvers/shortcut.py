@@ -80,7 +80,7 @@ def damped_cholesky(
 ) -> tuple[jax.Array, jax.Array]:
     """The factor for the first shift that has one, and that shift. After ``then``, they grow."""
 
-    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(carry: Any) -> Any:
         shift = carry[2]
         factor = jax.lax.linalg.cholesky(shifted(shift), symmetrize_input=False)
         return factor, shift, jnp.maximum(5 * shift, jnp.maximum(then, _FIRST_DAMPING**2))
@@ -193,6 +193,8 @@ def _judged(surface: Surface, run: _Run, tolerances: Tolerances) -> Outcome:
 
     ways = jnp.where(is_plain, axes * jnp.sqrt(level + smallest), 0)
     images = ways @ jnp.where(model.free & model.free[:, None], model.matrix, 0)
+    # Curvature that only the damping supplies then shows as an error.
+    images += step.damping * trees.nonzero(abs(jnp.diag(model.matrix))) * ways
     best, errors = probed(surface.sample, jnp.where(is_plain, step.to, x), ways, images)
     is_plain &= jnp.square(errors @ step.axes.T).sum() <= level + smallest
     is_plain &= best.finite & (model.free | (best.gradient == 0)).all()

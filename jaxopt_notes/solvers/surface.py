@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
+from jaxopt_notes._core.compilation import with_full_precision
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.derivatives import second_order
@@ -102,6 +103,7 @@ def direction_rule(
     Like a gradient, the direction points uphill.
     """
 
+    @with_full_precision
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         coordinates, surface, x = _context(params, extra)
         here = Sample(x, extra.get("value", jnp.nan), coordinates.flat(updates))
@@ -122,6 +124,7 @@ def search_rule(
         point, grad = (trees.each(jnp.zeros_like, params) for _ in range(2))
         return Landing(point, grad, jnp.full((), jnp.inf, x.dtype), jnp.int32(0), init(x))
 
+    @with_full_precision
     def update(updates: Tree, state: Landing, params: Tree, **extra: Any) -> tuple[Tree, Landing]:
         coordinates, surface, x = _context(params, extra)
         if "value" not in extra or "grad" not in extra:

@@ -28,7 +28,7 @@ class Progress(NamedTuple):
     start: Sample
     travel: jax.Array  # the farthest that each variable has been from its start
     useful_travel: jax.Array  # the same, at the latest step that lowered f
-    value: jax.Array  # at the end of the last round
+    value: jax.Array  # the lowest at the end of a round
     decrease: jax.Array  # as the last certificate predicted it
     stalls: jax.Array  # rounds in a row in which neither of those fell
 
@@ -66,7 +66,9 @@ class Progress(NamedTuple):
         improved = self.is_improved_by(there, decrease) & ~jnp.isnan(decrease)
         stalled = (slow | certificate.stationary) & ~improved
         stalls = jnp.where(stalled, self.stalls + 1, 0)
-        return self._replace(value=there.value, decrease=decrease, stalls=stalls)
+        return self._replace(
+            value=jnp.fmin(self.value, there.value), decrease=decrease, stalls=stalls
+        )
 
 
 def status(

@@ -25,7 +25,7 @@ from jaxopt_notes.transforms.value import Link
 def fit(
     loss: Loss,
     params: Tree,
-    optimizer: Link,
+    optimizer: Link | None = None,
     data: Tree = None,
     epochs: int | None = None,
     batch_size: int | None = 32,
@@ -62,7 +62,7 @@ def fit(
             ``train`` is false in evaluation.
         params: Any pytree, a flax nnx or Equinox model, or a ``Stateful``. It is left unchanged.
             Half precision is trained in float32.
-        optimizer: One of ours or of optax's.
+        optimizer: One of ours or of optax's. By default it is ``auto`` for the length of this run.
         data: A pytree of arrays with one leading axis, or a function that returns a fresh iterator
             of batches. Without it, ``loss`` takes the parameters alone and an epoch is one step.
         epochs: The number of passes, 20 by default. Each uses every row once.

@@ -18,7 +18,8 @@ from jaxopt_notes._objective.calling import Loss, Mode, measured, scalar
 from jaxopt_notes._objective.means import Need
 from jaxopt_notes._objective.objective import Objective, placed
 from jaxopt_notes._objective.passes import Streamed
-from jaxopt_notes._objective.streams import as_stream, check_columns
+from jaxopt_notes._objective.streams import Stream, as_stream, check_columns
+from jaxopt_notes.optimizers import auto
 from jaxopt_notes.training import monitoring
 from jaxopt_notes.training.chunks import Columns
 from jaxopt_notes.training.feed import Feed
@@ -62,7 +63,7 @@ class Plan(NamedTuple):
 def make_plan(
     loss: Loss,
     params: Tree,
-    optimizer: Link,
+    optimizer: Link | None,
     data: Tree,
     epochs: int | None,
     batch_size: int | None,
@@ -108,12 +109,20 @@ def make_plan(
             "metrics would take a whole pass over a stream that may never end; pass validation "
             "data, or return them from the loss as (value, {name: number})"
         )
+    if optimizer is None and optimizer_state is not None:
+        raise ValueError("optimizer_state needs the optimizer that made it; pass that too")
     accumulate, key = checks.count("accumulate", accumulate), checks.as_key("seed", seed)
 
     given = {"args": args, "only": only, "mesh": mesh, "key": key, "lengths": lengths[0]}
     read = Objective.read(
         loss, params, data, batch_size, mode=Mode.TRAINING, output=measured, **given
     )
+    rows = 0 if stream else rows_in(data) if lengths[0] else read.batches.rows
+    if optimizer is None:
+        length = timetable.steps
+        if length == NEVER:
+            length = timetable.epochs * _steps_of_epoch(read, rows, stream, accumulate, drop_last)
+        optimizer = auto(max(length, 1))
     optimizer = optimizer if penalty is None else proximal(optimizer, penalty)
     read, link = _with_optimizer(read, optimizer)
     key, feed, epoch = read.layout.put(key), None, None
@@ -122,9 +131,7 @@ def make_plan(
         training = feed.traced([feed.example])
     else:
         training = _in_memory(read, link, key, accumulate, drop_last)
-        epoch = _epoch(
-            training.batches, rows_in(data) if lengths[0] else training.batches.rows, drop_last
-        )
+        epoch = _epoch(training.batches, rows, drop_last)
 
     own = tuple(training.output_names.metrics)
     scoring = monitoring.scoring(read, loss, metrics, own, validates=validation is not None)
@@ -183,6 +190,16 @@ def _timetable(epochs: Any, steps: Any, every: Any) -> Timetable:
     if (steps := checks.count("steps", steps, minimum=0)) >= NEVER:
         raise ValueError(f"steps must be below {NEVER:,}")
     return Timetable(NEVER, steps, every)
+
+
+def _steps_of_epoch(
+    read: Objective, rows: int, stream: Stream | None, accumulate: int, drop_last: bool
+) -> int:
+    """A stream takes a pass to count."""
+    if stream:
+        return -(-sum(1 for _ in stream.batches(read.layout)) // accumulate)
+    batches = read.batches.resized(read.batches.size * accumulate)
+    return _epoch(batches, rows, drop_last).steps
 
 
 def _with_optimizer(objective: Objective, optimizer: Link) -> tuple[Objective, Transformation]:

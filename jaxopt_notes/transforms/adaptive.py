@@ -11,10 +11,18 @@ from jaxopt_notes._core import checks
 from jaxopt_notes._core.trees import Tree, abs_square, each, in_precision_of
 from jaxopt_notes.transforms.algebra import chain, modulated, parallel, pointwise, ratio, timed
 from jaxopt_notes.transforms.moments import bias_correction, mean_square, momentum
-from jaxopt_notes.transforms.rules import Probe, when_probed
+from jaxopt_notes.transforms.rules import (
+    ELEMENTWISE,
+    MOMENT,
+    Probe,
+    Rule,
+    Traits,
+    squarable,
+    when_probed,
+)
 from jaxopt_notes.transforms.scaling import identity, root, times
 from jaxopt_notes.transforms.settings import Decay, DType, Flag, Forgetting, NonNegative
-from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
+from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 Threshold = Annotated[Any, checks.Range(4, math.inf)]
 
@@ -30,7 +38,7 @@ def rms_scale(decay: Decay, eps: NonNegative = 1e-8, eps_root: NonNegative = 0.0
     return ratio(identity(), chain(mean_square(decay), root(eps, eps_root)))
 
 
-@piece
+@piece(Traits(compressible=False, keeps_sign=True))
 def variance(square: Link, mean: Link) -> Link:
     """E|g|² − |E g|² from two estimates of the moments; rounding cannot make it negative.
 
@@ -68,12 +76,14 @@ def _look_ahead(now: Forgetting, following: Forgetting) -> Link:
     return when_probed(rule_of(modulated(step)), in_the_long_run)
 
 
-@piece
+@piece(MOMENT)
 def nesterov(decay: Decay, warmup: NonNegative = None, dtype: DType = None) -> Link:
     """Nadam's bias-corrected look-ahead β·m / (1 − βᵗ⁺¹) + (1 − β)·g / (1 − βᵗ) (Dozat, 2016).
 
     With ``warmup`` ψ, the look-ahead uses μₜ = β·(1 − ½·0.96^(ψt)) for β, as torch does. For
     Nesterov's momentum in plain SGD, see ``heavy_ball``.
+
+    https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ
 
     >>> ahead = jn.nesterov(0.5)
     >>> print(f"{ahead.update(3.0, ahead.init(0.0))[0]:.4g}")
@@ -87,14 +97,16 @@ def nesterov(decay: Decay, warmup: NonNegative = None, dtype: DType = None) -> L
         return _look_ahead(warm(t.astype(float) + 1), warm(t.astype(float) + 2))
 
     ahead = _look_ahead(decay, decay) if warmup is None else timed(warmed)
-    return packable(chain(momentum=_with_mean(decay, dtype), look_ahead=ahead))
+    return chain(momentum=_with_mean(decay, dtype), look_ahead=ahead)
 
 
-@piece
-def belief(decay: Decay, spread: Link, nesterov: Flag = False) -> Link:
+@piece(Traits(keeps_sign=True))
+def belief(decay: Decay, spread: Link, nesterov: Flag = False) -> Rule:
     """The corrected mean m̂, divided by ``spread`` applied to the surprise g − m.
 
     Both use one moving average m (Zhuang et al., 2020).
+
+    https://arxiv.org/abs/2010.07468
 
     >>> trust = jn.belief(0.5, jn.pointwise(jnp.abs))
     >>> print(f"{trust.update(4.0, trust.init(0.0))[0]:.4g}")
@@ -109,15 +121,21 @@ def belief(decay: Decay, spread: Link, nesterov: Flag = False) -> Link:
             chain(surprise=surprise, spread=spread),
         ),
     )
-    return rule_of(whole)._replace(obstacle=rule_of(spread).obstacle)
+    rule = rule_of(whole)
+    return rule._replace(
+        update=lambda g, *rest, **extra: rule.update(squarable(g, [rule]), *rest, **extra),
+        obstacle=rule_of(spread).obstacle,
+    )
 
 
-@piece
+@piece(ELEMENTWISE)
 def rectification(decay: Decay, threshold: Threshold = 5.0) -> Link:
     """RAdam's correction of a root mean square that has seen few gradients (Liu et al., 2020).
 
     The output is 1 while the average's effective length ρ is below ``threshold``, and then x / r
     with r² = h(ρ) / h(ρ∞), h(ρ) = (ρ − 4)(ρ − 2) / ρ.
+
+    https://arxiv.org/abs/1908.03265
 
     >>> rectify = jn.rectification(0.999)
     >>> print(f"{rectify.update(7.0, rectify.init(0.0))[0]:.4g}")
@@ -138,4 +156,4 @@ def rectification(decay: Decay, threshold: Threshold = 5.0) -> Link:
         gain = times(jnp.where(early, 0, jnp.sqrt(jnp.where(early, 1, squared))))
         return {"age": age, "weight": weight}, lambda x: gain(x) + in_precision_of(early, x)
 
-    return packable(modulated(step, {"age": 0.0, "weight": 0.0}))
+    return modulated(step, {"age": 0.0, "weight": 0.0})

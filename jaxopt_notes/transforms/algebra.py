@@ -11,11 +11,21 @@ import jax.numpy as jnp
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Path, Tree, each, is_complex
 from jaxopt_notes.transforms.elementwise import unless_elementwise
-from jaxopt_notes.transforms.rules import Probe, Role, Rule, counted, made_of, outdated
+from jaxopt_notes.transforms.rules import (
+    Probe,
+    Role,
+    Rule,
+    compressible_in,
+    counted,
+    made_of,
+    outdated,
+    squarable,
+)
+from jaxopt_notes.transforms.states import States, mapping_of
 from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
 
 
-def _by_name(links: Sequence[Link], named: Mapping[str, Link]) -> dict[str, Rule]:
+def _named_rules(links: Sequence[Link], named: Mapping[str, Link]) -> dict[str, Rule]:
     """The rules of all links in order. An unnamed link takes its constructor's name."""
     found: dict[str, Link] = {}
     for link in links:
@@ -28,27 +38,38 @@ def _by_name(links: Sequence[Link], named: Mapping[str, Link]) -> dict[str, Rule
     return {name: rule_of(link) for name, link in {**found, **named}.items()}
 
 
-def _together(rules: Mapping[str, Rule], update: Callable[..., tuple[Tree, Any]]) -> Rule:
-    """A rule whose state is a dict of the states of ``rules``."""
+def together(rules: Mapping[str, Rule], update: Callable[..., tuple[Tree, Any]]) -> Rule:
+    """A rule whose state maps the names of ``rules`` to their states."""
 
-    def init(params: Tree) -> dict[str, Any]:
-        return {name: rule.init(params) for name, rule in rules.items()}
+    def init(params: Tree) -> Mapping[str, Any]:
+        return mapping_of({name: rule.init(params) for name, rule in rules.items()})
 
     def checked_update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         if not isinstance(state, Mapping) or state.keys() != rules.keys():
             raise ValueError(f"this is not the state of these links: expected keys {list(rules)}")
-        return update(updates, state, params, **extra)
+        updates, new = update(updates, state, params, **extra)
+        return updates, States(new) if isinstance(state, States) else new
 
-    return made_of(rules.values(), init, checked_update)
+    whole = made_of(rules.values(), init, checked_update)
+    return whole._replace(compressible=compressible_in(rules))
 
 
 def _check_order(rules: Mapping[str, Rule]) -> None:
-    stepping = None
+    """Both mistakes are certain only if no link nearby may have reversed the sign on purpose."""
+    stepping, averages = None, [name for name, rule in rules.items() if Role.AVERAGE in rule.role]
+    if len(averages) > 1:
+        raise ValueError(
+            f"'{averages[0]}' and '{averages[1]}' both say which point to evaluate; keep one"
+        )
     for name, rule in rules.items():
+        if Role.TURNING in rule.role:
+            stepping = None
+            continue
         if stepping and Role.LEARNING_RATE in rule.role:
             raise ValueError(
                 f"'{stepping}' and '{name}' both apply a learning rate, so the sign would flip "
-                "twice and the step would go uphill; use scale() for a further factor"
+                "twice and the step would go uphill; use scale() for a further factor, or put "
+                "scale(-1.0) before an outer optimizer"
             )
         if stepping and Role.WEIGHT_DECAY in rule.role:
             raise ValueError(
@@ -63,14 +84,15 @@ def _check_order(rules: Mapping[str, Rule]) -> None:
 def chain(*links: Link, **named: Link) -> Rule:
     """Apply transformations one after another. Their names are the keys of the state.
 
-    Two learning rates, or weight decay after the learning rate, are an error.
+    Two learning rates, or weight decay after the learning rate, are an error, unless a link such as
+    ``scale(-1.0)`` may have turned the step back into a gradient.
 
     >>> optimizer = jn.chain(smooth=jn.momentum(0.5), step=jn.learning_rate(0.1))
     >>> updates, state = optimizer.update(4.0, optimizer.init(0.0))
     >>> print(updates, state["smooth"])
     -0.2 2.0
     """
-    rules = _by_name(links, named)
+    rules = _named_rules(links, named)
     _check_order(rules)
     last = next(reversed(rules), None)
 
@@ -82,7 +104,7 @@ def chain(*links: Link, **named: Link) -> Rule:
                 new[name] = outdated(new[name])
         return updates, new
 
-    whole = _together(rules, update)
+    whole = together(rules, update)
     return whole._replace(role=whole.role | rules[last].role) if last else whole
 
 
@@ -94,9 +116,11 @@ def _takes_by_name(join: Callable[..., Any], names: Collection[str]) -> bool:
 def _held(divisor: Rule) -> Callable[..., tuple[Tree, Any]]:
     """Under a probe, a divisor is a constant."""
 
-    def update(updates: Tree, state: Any, params: Tree, probe: Probe) -> tuple[Tree, Any]:
-        given = jax.lax.stop_gradient((updates, state, params))
-        output, _ = divisor.update(*given, probe=probe._replace(holds=True))
+    def update(
+        updates: Tree, state: Any, params: Tree, probe: Probe, **extra: Any
+    ) -> tuple[Tree, Any]:
+        *given, extra = jax.lax.stop_gradient((updates, state, params, extra))
+        output, _ = divisor.update(*given, probe=probe._replace(holds=True), **extra)
         return output if probe.divides else each(jnp.ones_like, output), given[1]
 
     return update
@@ -112,16 +136,16 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
     >>> print(blend.update(4.0, blend.init(0.0))[0])
     3.0
     """
-    rules = _by_name(branches, named)
+    rules = _named_rules(branches, named)
     if not rules:
         raise ValueError("parallel needs at least one branch")
-    by_name = _takes_by_name(join, rules)
+    takes_names = _takes_by_name(join, rules)
 
     def joined(*outputs: Any) -> Any:
-        return join(**dict(zip(rules, outputs, strict=True))) if by_name else join(*outputs)
+        return join(**dict(zip(rules, outputs, strict=True))) if takes_names else join(*outputs)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
-        outputs, new = {}, {}
+        outputs, new, updates = {}, {}, squarable(updates, rules.values())
         for index, (name, rule) in enumerate(rules.items()):
             is_divisor = join is operator.truediv and index == 1
             run = (
@@ -130,11 +154,14 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
             outputs[name], new[name] = run(updates, state[name], params, **extra)
         return each(joined, *outputs.values()), new
 
-    whole = _together(rules, update)
+    whole = together(rules, update)
     if join is operator.truediv:
         return whole
     of_join = unless_elementwise(joined, arity=len(rules))
-    return whole._replace(obstacle=lambda leaves: whole.obstacle(leaves) or of_join(leaves))
+    return whole._replace(
+        role=whole.role | Role.TURNING,
+        obstacle=lambda leaves: whole.obstacle(leaves) or of_join(leaves),
+    )
 
 
 @piece
@@ -159,15 +186,20 @@ def pointwise(fn: Callable[[Any], Any]) -> Rule:
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         return each(fn, updates), state
 
-    return Rule(lambda params: (), update, obstacle=unless_elementwise(fn))
+    return Rule(lambda params: (), update, Role.TURNING, obstacle=unless_elementwise(fn))
 
 
 @jax.jit
-def _laid_out_like(param: jax.Array, memory: jax.Array) -> jax.Array:
+def laid_out_like(param: jax.Array, memory: jax.Array) -> jax.Array:
     """A copy of ``memory`` that depends on ``param``, and so inherits its sharding under jit."""
     if memory.shape != param.shape:
         return jnp.copy(memory)
     return jnp.where(False, param.real.astype(memory.dtype), memory)
+
+
+def _as_memory(x: Any, param: jax.Array) -> jax.Array:
+    """A plain 0 stands for a float."""
+    return jnp.asarray(x, param.real.dtype if type(x) in (int, float) else jnp.result_type(x))
 
 
 @piece
@@ -187,17 +219,18 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
 
     def start(param: jax.Array) -> Any:
         if callable(initial):
-            memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), initial(param))
+            memory = jax.tree.map(lambda x: _as_memory(x, param), initial(param))
         else:
             memory = jax.tree.map(lambda x: jnp.full_like(param, x), initial)
-        return jax.tree.map(lambda x: _laid_out_like(param, x), memory)
+        return jax.tree.map(lambda x: laid_out_like(param, x), memory)
 
     def advance(step: Callable[..., Any], path: Path, x: Any, memory: Any) -> tuple[Any, Any]:
         if x is None or memory is None:
             return memory, None
 
         def store(old: jax.Array, new: Any) -> jax.Array:
-            if jnp.shape(new) != old.shape or (is_complex(new) and not is_complex(old)):
+            loses = [kind(new) and not kind(old) for kind in (is_complex, trees.is_float)]
+            if jnp.shape(new) != old.shape or any(loses):
                 raise ValueError(
                     f"the gradient for leaf '{trees.name_of(path)}' is {jax.typeof(x)}, which "
                     f"would turn its state from {jax.typeof(old)} into {jax.typeof(new)}"
@@ -226,7 +259,7 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
         return wide_step(start(param), x)
 
     obstacle = unless_elementwise(any_step, arity=2)
-    return Rule(lambda params: each(start, params), update, obstacle=obstacle)
+    return Rule(lambda params: each(start, params), update, Role.TURNING, obstacle=obstacle)
 
 
 @piece
@@ -247,7 +280,9 @@ def modulated(step: Callable[[Any], tuple[Any, Callable[[Any], Any]]], initial: 
         memory, fn = step(state)
         return each(fn, updates), jax.tree.map(trees.in_precision_of, memory, state)
 
-    return Rule(init, update, obstacle=unless_elementwise(lambda x: step(init(x))[1](x)))
+    return Rule(
+        init, update, Role.TURNING, obstacle=unless_elementwise(lambda x: step(init(x))[1](x))
+    )
 
 
 @piece

@@ -1,7 +1,8 @@
-"""Optimizer state in 16 bits a number, with rounding that is right on average."""
+"""Optimizer state in 16 or 8 bits a number, with rounding that is right on average."""
 
 import collections
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,14 +13,12 @@ from jax.extend import core
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Path, Tree, name_of
-from jaxopt_notes.transforms.eigenbasis import Bases
-from jaxopt_notes.transforms.evaluation import AVERAGES
-from jaxopt_notes.transforms.probing import Snapshot
+from jaxopt_notes.transforms import quantization
+from jaxopt_notes.transforms.quantization import Blocks
 from jaxopt_notes.transforms.rules import Role, Rule, made_of
-from jaxopt_notes.transforms.settings import Key
+from jaxopt_notes.transforms.settings import Count, Key, key_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
-_NEED_EVERY_DIGIT = AVERAGES | Bases | Snapshot
 _HIGH_HALF = np.uint32(0xFFFF0000)
 _GOLDEN = 0x9E3779B9  # 2³² over the golden ratio, whose multiples spread evenly
 
@@ -31,7 +30,7 @@ class Compressed(NamedTuple):
 
     rest: Any  # that state, with None for each memory below
     pairs: dict[str, Named]  # pairs[a][b] holds two bfloat16 memories in one 32-bit word
-    singles: Named
+    singles: dict[str, Any]  # in bfloat16, or as Blocks
     seed: jax.Array
 
 
@@ -73,40 +72,107 @@ def _to_single(x: jax.Array, seed: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits.astype(np.uint16), jnp.bfloat16)
 
 
-def _stored(state: Any, pairs: Any, singles: Any, seed: jax.Array) -> Compressed:
-    """``state``, with the memories that ``pairs`` and ``singles`` name rounded and taken out."""
+@jax.jit
+def _to_blocks(x: jax.Array, seed: jax.Array) -> Blocks:
+    return quantization.quantized(x, _noise(seed, x.shape))
+
+
+def _stored(state: Any, pairs: Any, singles: dict[str, bool], seed: jax.Array) -> Compressed:
+    """``state``, with the memories that ``pairs`` and ``singles`` name rounded and taken out.
+
+    ``singles`` says of each whether it goes into blocks.
+    """
     leaves = {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
     pairs = {a: {b: _to_pair(leaves.pop(a), leaves.pop(b), seed) for b in pairs[a]} for a in pairs}
-    singles = {name: _to_single(leaves.pop(name), seed) for name in singles}
+    singles = {
+        name: (_to_blocks if singles[name] else _to_single)(leaves.pop(name), seed)
+        for name in singles
+    }
     rest = jax.tree.map_with_path(lambda path, _: leaves.get(name_of(path)), state)
     return Compressed(rest, pairs, singles, seed + np.uint32(_GOLDEN))
 
 
 def _memories(state: Compressed) -> Named:
-    found = {name: x.astype(np.float32) for name, x in state.singles.items()}
+    found = {
+        name: quantization.restored(x) if isinstance(x, Blocks) else x.astype(np.float32)
+        for name, x in state.singles.items()
+    }
     for a, partner in state.pairs.items():
         for b, word in partner.items():
             found[a], found[b] = _from_pair(word)
     return found
 
 
-def _by_parameter(state: Any, params: Tree) -> list[list[str]]:
-    """The names of each parameter's memories: real arrays of its shape, filed under its path."""
-    shapes = {path: leaf.shape for path, leaf in jax.tree.leaves_with_path(params)}
+def _expanded(state: Compressed) -> Any:
+    memories = _memories(state)
+    return jax.tree.map_with_path(
+        lambda path, leaf: memories.get(name_of(path), leaf), state.rest, is_leaf=trees.is_none
+    )
 
-    def owner(path: Path, shape: tuple[int, ...]) -> Path | None:
+
+def laid_out_like(model: Compressed, leaves: Named) -> Compressed:
+    """The state that has these ``leaves``, by path, with the memories of ``model`` rounded."""
+    exact = jax.eval_shape(_expanded, model)
+    names, found = trees.named(exact), {}
+    for name, x in leaves.items():
+        field, _, path = name.partition("/")
+        if field == "pairs":
+            a = next(a for a in names if path.removeprefix(f"{a}/") in names.keys() - {path})
+            found[a], found[path.removeprefix(f"{a}/")] = _from_pair(x)
+        elif field != "seed":
+            found[path or name_of(())] = x
+    state = trees.by_name(found, exact, "the compressed state")
+    singles, seed = dict.fromkeys(model.singles, False), jnp.asarray(leaves["seed"])
+    return _stored(state, model.pairs, singles, seed)._replace(seed=seed)
+
+
+def _renamed(state: Compressed) -> Compressed:
+    """With the paths that it has now. flax's optimizer takes the "/value" of each variable off."""
+    paths = {name_of(path) for path, _ in jax.tree.leaves_with_path(state.rest, trees.is_none)}
+
+    def now(name: str) -> str:
+        shorter = (name[: at.start()] + name[at.end() :] for at in re.finditer("/value", name))
+        return next((path for path in (name, *shorter) if path in paths), name)
+
+    pairs = {now(a): {now(b): x for b, x in partner.items()} for a, partner in state.pairs.items()}
+    return state._replace(pairs=pairs, singles={now(name): x for name, x in state.singles.items()})
+
+
+def _named_like(state: Compressed, renamed: Compressed, given: Compressed) -> Compressed:
+    """The inverse of ``renamed = _renamed(given)``."""
+    pairs = {
+        a: {b: x for b in given.pairs[a] for x in state.pairs[now].values()}
+        for a, now in zip(given.pairs, renamed.pairs, strict=True)
+    }
+    singles = {a: state.singles[now] for a, now in zip(given.singles, renamed.singles, strict=True)}
+    return state._replace(pairs=pairs, singles=singles)
+
+
+def _by_parameter(state: Any, safe: list[Any], params: Tree) -> list[dict[str, int]]:
+    """For each parameter, the names and sizes of its real memories that are among ``safe``."""
+    paths, allowed = (
+        {path for path, _ in jax.tree.leaves_with_path(params)},
+        {*map(id, jax.tree.leaves(safe))},
+    )
+
+    def owner(path: Path) -> Path | None:
         if jax.tree_util.GetAttrKey("joined") in path:  # a vector of packed parameters
             return path[-2:]
         spans = (
             path[i : i + n] for n in range(len(path), -1, -1) for i in range(len(path) - n + 1)
         )
-        return next((span for span in spans if shapes.get(span) == shape), None)
+        return next((span for span in spans if span in paths), None)
 
-    groups = collections.defaultdict(list)
-    for path, leaf in jax.tree.leaves_with_path(state, lambda x: isinstance(x, _NEED_EVERY_DIGIT)):
-        if trees.is_float(leaf) and not trees.is_complex(leaf) and np.ndim(leaf):
-            groups[owner(path, leaf.shape), leaf.shape].append(name_of(path))
-    return [names for (path, _), names in groups.items() if path is not None]
+    groups: dict[Any, dict[str, int]] = collections.defaultdict(dict)
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if (
+            id(leaf) in allowed
+            and trees.is_float(leaf)
+            and not trees.is_complex(leaf)
+            and np.ndim(leaf)
+        ):
+            groups[owner(path), leaf.shape][name_of(path)] = leaf.size
+    return [*groups.values()]
 
 
 def _revisable(step: Callable[[], Any]) -> tuple[Any, Callable[[Named], Tree]]:
@@ -138,12 +204,15 @@ def _revisable(step: Callable[[], Any]) -> tuple[Any, Callable[[Named], Tree]]:
 
 
 @piece
-def compressed(optimizer: Link, key: Key = None) -> Rule:
-    """Keep the memories of ``optimizer``, ours or optax's, in bfloat16: half the bytes.
+def compressed(optimizer: Link, key: Key = None, bits: Count = 16) -> Rule:
+    """Keep the memories of ``optimizer``, ours or optax's, in 16 or 8 ``bits`` a number.
 
     Arithmetic stays float32. Rounding goes up or down at random, with the right mean, so that a
-    slow average still moves (Gupta et al., 2015). ``key`` is a seed or a random key. Scalars,
-    complex numbers, copies of the parameters and eigenbases keep their precision.
+    slow average still moves (Gupta et al., 2015). ``key`` is a seed or a random key. Only real
+    memories that are known to be safe are rounded; ``Traits`` declares your own. 16 bits are
+    bfloat16. With 8, leaves of over 1,024 numbers are cut into blocks (Dettmers et al., 2022).
+
+    https://arxiv.org/abs/1502.02551
 
     >>> optimizer = jn.compressed(jn.adam(0.5))
     >>> updates, state = optimizer.update(jnp.ones(1000), optimizer.init(jnp.zeros(1000)))
@@ -151,30 +220,37 @@ def compressed(optimizer: Link, key: Key = None) -> Rule:
     -0.5 4000
     """
     inner = rule_of(optimizer)
+    if bits not in (8, 16):
+        raise ValueError(f"bits must be 8 or 16, not {bits}")
     if Role.SEARCH in inner.role:
         raise ValueError("a method with a line search or a trust region cannot be compressed")
 
     def init(params: Tree) -> Compressed:
         state = inner.init(params)
-        groups = _by_parameter(state, params)
-        pairs = {a: [b] for names in groups for a, b in zip(names[::2], names[1::2], strict=False)}
-        singles = [names[-1] for names in groups if len(names) % 2]
-        seed = jax.random.bits(jax.random.key(0) if key is None else key, dtype=np.uint32)
+        pairs, singles = dict[str, list[str]](), dict[str, bool]()
+        for group in _by_parameter(state, inner.compressible(state), params):
+            names = [*group]
+            if bits == 8 and group[names[0]] > trees.SMALL_LEAF:
+                singles |= dict.fromkeys(names, True)
+            else:
+                pairs |= {a: [b] for a, b in zip(names[::2], names[1::2], strict=False)}
+                singles |= dict.fromkeys(names[len(names) // 2 * 2 :], False)
+        seed = jax.random.bits(key_of(key), dtype=np.uint32)
         return _stored(state, pairs, singles, seed)
 
-    def update(updates: Tree, state: Compressed, params: Tree, **extra: Any) -> tuple[Tree, Any]:
-        if not isinstance(state, Compressed):
+    def update(updates: Tree, given: Compressed, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        if not isinstance(given, Compressed):
             raise ValueError("this is not the state of a compressed optimizer")
-        memories = _memories(state)
-        whole = jax.tree.map_with_path(
-            lambda path, leaf: memories.get(name_of(path), leaf), state.rest, is_leaf=trees.is_none
-        )
-        step = functools.partial(inner.update, updates, whole, params, **extra)
+        state = _renamed(given)
+        singles = {name: isinstance(x, Blocks) for name, x in state.singles.items()}
+        step = functools.partial(inner.update, updates, _expanded(state), params, **extra)
         if not trees.is_traced((updates, state)):  # tracing would compile its branches every time
             updates, exact = step()
-            return updates, _stored(exact, state.pairs, state.singles, state.seed)
+            return updates, _named_like(
+                _stored(exact, state.pairs, singles, state.seed), state, given
+            )
         exact, revised = _revisable(step)
-        new = _stored(exact, state.pairs, state.singles, state.seed)
-        return revised(_memories(new)), new
+        new = _stored(exact, state.pairs, singles, state.seed)
+        return revised(_memories(new)), _named_like(new, state, given)
 
     return made_of([inner], init, update)._replace(role=inner.role | Role.ROUNDING)

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_notes._core import trees
+from jaxopt_notes._core.boxes import boxed_like, unboxed
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.averaging import Average
 from jaxopt_notes.transforms.packing import Layout, Packed
-from jaxopt_notes.transforms.rules import apply_updates
+from jaxopt_notes.transforms.rules import Offset, apply_updates, nodes_in
 from jaxopt_notes.transforms.switching import Phases
 
-AVERAGES = Average | optax.contrib.ScheduleFreeState
+AVERAGES = Average | Offset | optax.contrib.ScheduleFreeState
 
 
 def evaluation_params(state: Any, params: Tree) -> Tree:
-    """The parameters to validate and to keep: a schedule-free average, or else ``params`` itself.
+    """The parameters to validate and to keep: an average of them, or else ``params`` itself.
 
     The average is found at any depth in the state, and so is that of optax's ``schedule_free``.
 
@@ -31,11 +32,12 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
     """
     if not has_average(state):
         return params
-    return apply_updates(params, _offsets(state, each(trees.widen, trees.movable(params))))
+    offsets = _offsets(unboxed(state), each(trees.widen, trees.movable(unboxed(params))))
+    return apply_updates(params, boxed_like(offsets, params))
 
 
 def has_average(state: Any) -> bool:
-    return bool(_nodes(state, AVERAGES))
+    return bool(nodes_in(state, AVERAGES))
 
 
 def training_params(state: Any, average: Tree) -> Tree:
@@ -47,16 +49,11 @@ def training_params(state: Any, average: Tree) -> Tree:
     return each(lambda x, y, slope: x + (x - y) / slope, average, image, slopes)
 
 
-def _nodes(state: Any, kinds: Any) -> list[Any]:
-    found = jax.tree.leaves(state, lambda node: isinstance(node, kinds))
-    return [node for node in found if isinstance(node, kinds)]
-
-
 def _offsets(state: Any, params: Tree) -> Tree:
     """From the parameters to their average, with ``None`` for each leaf that has none."""
     offsets = each(lambda _: None, params)
-    for node in _nodes(state, AVERAGES | Packed | Phases):
-        if _nodes(node, AVERAGES):
+    for node in nodes_in(state, AVERAGES | Packed | Phases):
+        if nodes_in(node, AVERAGES):
             offsets = trees.merge(offsets, _offsets_in(node, params))
     return offsets
 
@@ -73,7 +70,10 @@ def _offsets_in(node: Any, params: Tree) -> Tree:
     def offset(y: jax.Array, kept: Any) -> jax.Array | None:
         if not trees.is_array(kept):  # optax's mark for a leaf that is masked out
             return None
+        if isinstance(node, Offset):
+            return kept
         lead = kept if isinstance(node, Average) else (kept - y) / node.b1
         return (node.b1 - 1) * trees.widen(lead)
 
-    return each(offset, params, node.lead if isinstance(node, Average) else node.z)
+    kept = node[0] if isinstance(node, Average | Offset) else node.z
+    return each(offset, params, kept)

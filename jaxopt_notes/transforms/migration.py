@@ -21,4 +21,6 @@ class Unpickler(pickle.Unpickler):
         package, _, inner = module.partition(".")
         if package == "jaxopt_notes" and inner in _MOVED:
             module = f"{package}.{_MOVED[inner]}"
+        if (inner, name) == ("transforms.scaling", "add_noise"):
+            module = f"{package}.transforms.noise"
         return super().find_class(module, name)

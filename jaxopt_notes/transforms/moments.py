@@ -8,7 +8,14 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core.trees import Tree, abs_square, each, plus, widen
 from jaxopt_notes.transforms.algebra import modulated, recurrence
-from jaxopt_notes.transforms.rules import Probe, when_probed
+from jaxopt_notes.transforms.rules import (
+    ELEMENTWISE,
+    MOMENT,
+    Probe,
+    Role,
+    Rule,
+    when_probed,
+)
 from jaxopt_notes.transforms.scaling import at_least_tiny, root_of, times
 from jaxopt_notes.transforms.settings import (
     Decay,
@@ -17,17 +24,22 @@ from jaxopt_notes.transforms.settings import (
     Fraction,
     NonNegative,
 )
-from jaxopt_notes.transforms.value import Link, packable, piece
+from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 
-def _tracking(step: Callable[[Any, Any], Any], initial: Any) -> Link:
+def _tracking(step: Callable[[Any, Any], Any], initial: Any) -> Rule:
     """A recurrence whose output is its memory."""
 
     def held(updates: Tree, memory: Tree, probe: Probe) -> tuple[Tree, Tree] | None:
         return (each(lambda _, x: widen(x), updates, memory), memory) if probe.holds else None
 
     tracker = recurrence(lambda memory, x: (new := step(memory, x), new), initial)
-    return when_probed(packable(tracker), held)
+    return when_probed(rule_of(tracker), held)
+
+
+def _tracking_squares(step: Callable[[Any, Any], Any], initial: Any) -> Rule:
+    rule = _tracking(step, _real(initial))
+    return rule._replace(role=rule.role | Role.SQUARING)
 
 
 def _zeros(dtype: Any) -> Callable[[jax.Array], jax.Array]:
@@ -39,7 +51,7 @@ def _real(value: Any) -> Callable[[jax.Array], jax.Array]:
     return lambda param: jnp.full_like(param.real, value)
 
 
-@piece
+@piece(MOMENT)
 def momentum(decay: Decay, dtype: DType = None) -> Link:
     """The moving average m ← β·m + (1 − β)·g, stored in ``dtype`` if one is given.
 
@@ -50,7 +62,7 @@ def momentum(decay: Decay, dtype: DType = None) -> Link:
     return _tracking(decay.average, _zeros(dtype))
 
 
-@piece
+@piece(MOMENT)
 def heavy_ball(
     decay: Decay, nesterov: Flag = False, dampening: Fraction = 0.0, dtype: DType = None
 ) -> Link:
@@ -69,10 +81,10 @@ def heavy_ball(
         v = keep * v + damped(g)
         return v, g + keep * v if nesterov else v
 
-    return packable(recurrence(step, _zeros(dtype)))
+    return recurrence(step, _zeros(dtype))
 
 
-@piece
+@piece(MOMENT)
 def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0.0) -> Link:
     """The moving average v ← β·v + (1 − β)·|g|² + floor, starting from ``initial``.
 
@@ -85,12 +97,14 @@ def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0
         # With the floor added last, XLA computes v twice and keeps a copy of the old one.
         return decay.keep * v + plus(decay.rest * abs_square(g), floor)
 
-    return _tracking(step, _real(initial))
+    return _tracking_squares(step, initial)
 
 
-@piece
+@piece(MOMENT)
 def additive_mean_square(decay: Decay, initial: NonNegative = 0.0) -> Link:
     """Yogi's second moment v ← v − (1 − β)·sign(v − |g|²)·|g|² (Zaheer et al., 2018).
+
+    https://proceedings.neurips.cc/paper/2018/file/90365351ccc7437a1309dc64e4db32a3-Paper.pdf
 
     >>> square = jn.additive_mean_square(0.75, initial=10.0)
     >>> print(f"{square.update(2.0, square.init(0.0))[0]:.4g}")
@@ -101,10 +115,10 @@ def additive_mean_square(decay: Decay, initial: NonNegative = 0.0) -> Link:
         square = abs_square(g)
         return v - decay.rest * jnp.sign(v - square) * square
 
-    return _tracking(step, _real(initial))
+    return _tracking_squares(step, initial)
 
 
-@piece
+@piece(MOMENT)
 def sum_of_squares(initial: NonNegative = 0.0) -> Link:
     """The running sum s ← s + |g|².
 
@@ -112,10 +126,10 @@ def sum_of_squares(initial: NonNegative = 0.0) -> Link:
     >>> print(f"{total.update(3.0, total.init(0.0))[0]:.4g}")
     10
     """
-    return _tracking(lambda s, g: s + abs_square(g), _real(initial))
+    return _tracking_squares(lambda s, g: s + abs_square(g), initial)
 
 
-@piece
+@piece(MOMENT)
 def running_max() -> Link:
     """The largest input so far, for inputs that are not negative, such as a second moment.
 
@@ -127,7 +141,7 @@ def running_max() -> Link:
     return _tracking(lambda largest, x: jnp.maximum(largest, x.real), _real(0))
 
 
-@piece
+@piece(MOMENT)
 def decaying_max(decay: Decay, eps: NonNegative = 0.0) -> Link:
     """AdaMax's infinity norm u ← max(β·u, |g| + ε).
 
@@ -143,7 +157,7 @@ def decaying_max(decay: Decay, eps: NonNegative = 0.0) -> Link:
     return _tracking(step, _real(0))
 
 
-@piece
+@piece(ELEMENTWISE)
 def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
     """Divide by 1 − βᵗ, undoing the zero start of a moving average with the same decay.
 
@@ -165,12 +179,14 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
         """Outside a denominator it only fades, which has no say in the long run."""
         return each(undoing(weight), updates) if probe.holds else updates, weight
 
-    return when_probed(packable(modulated(step)), probed)
+    return when_probed(rule_of(modulated(step)), probed)
 
 
-@piece
+@piece(MOMENT)
 def restore_units(decay: Decay, eps: NonNegative) -> Link:
     """Adadelta's numerator: y = √(u + ε)·x, then u ← β·u + (1 − β)·|y|² (Zeiler, 2012).
+
+    https://arxiv.org/abs/1212.5701
 
     >>> units = jn.restore_units(0.9, eps=0.25)
     >>> print(f"{units.update(3.0, units.init(0.0))[0]:.4g}")
@@ -181,10 +197,10 @@ def restore_units(decay: Decay, eps: NonNegative) -> Link:
         y = root_of(u, eps) * x
         return decay.average(u, abs_square(y)), y
 
-    return packable(recurrence(step, _real(0)))
+    return recurrence(step, _real(0))
 
 
-@piece
+@piece(MOMENT)
 def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
     """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g.
 
@@ -197,4 +213,4 @@ def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
     def step(m: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
         return b2.average(m, g), jnp.sign(b1.average(m, g))
 
-    return packable(recurrence(step, _zeros(dtype)))
+    return recurrence(step, _zeros(dtype))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxopt_notes._core import trees, xla_cpu
 from jaxopt_notes._core.compilation import compiled
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes.transforms.rules import Leaves, Role, Rule, made_of
+from jaxopt_notes.transforms.rules import Leaves, Role, Rule, made_of, without_names
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 _FEWEST_IN_A_LOOP = 16
@@ -156,11 +156,15 @@ def packed(optimizer: Link) -> Rule:
             raise ValueError("this is not the state of a packed optimizer")
         layout = Layout(updates if params is None else params, state.sharded)
         params = None if params is None else layout.pack(params)
-        bundle, new = inner.update(layout.pack(updates), state.inner, params, **extra)
+        bundle, new = inner.update(
+            layout.pack(updates), state.inner, params, **without_names(extra)
+        )
         return layout.unpack(bundle), state._replace(inner=new)
 
     check(())
-    return made_of([inner], init, update)._replace(obstacle=lambda leaves: "")
+    return made_of([inner], init, update)._replace(
+        obstacle=lambda leaves: "", compressible=lambda state: inner.compressible(state.inner)
+    )
 
 
 def packed_if_faster(optimizer: Link, params: Tree) -> Link:

@@ -10,7 +10,8 @@ import jax
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.select import first_match, spread
 from jaxopt_notes._core.trees import Path, Tree, each
-from jaxopt_notes.transforms.rules import Role, Rule, made_of
+from jaxopt_notes.transforms.matrices import Matrices
+from jaxopt_notes.transforms.rules import Role, Rule, compressible_in, made_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 # JAX sorts the keys of a plain dict, and here their order matters.
@@ -61,6 +62,8 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
             raise ValueError(f"none of {list(rules)} covers leaf '{trees.name_of(path)}'")
 
     def init(params: Tree) -> dict[str, Any]:
+        if isinstance(param_labels, Matrices):
+            param_labels.check(params)
         labels = labels_of(params)
         jax.tree.map_with_path(check_covered, params, labels, is_leaf=trees.is_none)
         return {str(key): rule.init(share(key, labels, params)) for key, rule in rules.items()}
@@ -75,4 +78,6 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
             parts.append(part)
         return functools.reduce(trees.merge, parts), new
 
-    return made_of(rules.values(), init, update)._replace(obstacle=lambda leaves: "")
+    return made_of(rules.values(), init, update)._replace(
+        obstacle=lambda leaves: "", compressible=compressible_in(rules)
+    )

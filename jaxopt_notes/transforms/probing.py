@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.algebra import recurrence, timed
 from jaxopt_notes.transforms.rules import Role, Rule, when
-from jaxopt_notes.transforms.settings import Count, Decay, Key
+from jaxopt_notes.transforms.settings import Count, Decay, Key, Period, key_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 _LOSSES = {
@@ -48,7 +49,7 @@ def hutchinson(key: Key = None) -> Rule:
     >>> print(probe.update(x, probe.init(x), x, value_fn=lambda x: x[0] ** 2 + 3 * x[1] ** 2)[0])
     [2. 6.]
     """
-    start = jax.random.key(0) if key is None else key
+    start = key_of(key)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         gradient = _gradient("value_fn", params, extra)
@@ -66,11 +67,13 @@ def hutchinson(key: Key = None) -> Rule:
 
 
 @piece
-def running_curvature(decay: Decay, interval: Count = 10, estimator: Link | None = None) -> Rule:
+def running_curvature(decay: Decay, interval: Period = 10, estimator: Link | None = None) -> Rule:
     """Sophia's h: every ``interval`` steps, h ← β·h + (1 − β)·estimate (Liu et al., 2023).
 
     The estimator is ``hutchinson()`` unless one is given. As in optax, the output is h from before
     this step, and the loss may be passed as ``obj_fn``.
+
+    https://arxiv.org/abs/2305.14342
 
     >>> h, loss = jn.running_curvature(0.5), lambda x: 2 * x**2
     >>> _, state = h.update(4.0, h.init(1.0), 1.0, value_fn=loss)
@@ -96,11 +99,37 @@ def running_curvature(decay: Decay, interval: Count = 10, estimator: Link | None
                 return {"diagonal": diagonal, "estimator": inner}
 
             earlier = each(lambda _, h: h, updates, state["diagonal"])
-            return earlier, when(t % interval == 0, refresh, state)
+            return earlier, when(t % interval == 0, refresh, lambda: state)
 
-        return Rule(init, update, Role.OBJECTIVE)
+        return Rule(init, update, Role.OBJECTIVE, compressible=lambda state: [state["diagonal"]])
 
     return rule_of(timed(at))._replace(obstacle=lambda leaves: "")
+
+
+@piece
+def gradient_at(shift: Link, times: Count = 1, axis_name: str | None = None) -> Rule:
+    """Replace the input by the gradient of ``value_fn`` at the parameters plus ``shift``'s output.
+
+    With more ``times``, each new gradient shifts the point further. In place of ``value_fn`` it
+    takes optax's ``grad_fn(params, index)``. Gradients are averaged over any mapped ``axis_name``.
+
+    >>> ahead = jn.gradient_at(jn.scale(0.5))
+    >>> print(ahead.update(2.0, ahead.init(1.0), 1.0, value_fn=jnp.square)[0])
+    4.0
+    """
+    inner = rule_of(shift)
+
+    def update(grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        for index in range(times):
+            step, state = inner.update(grads, state, params, **extra)
+            params = trees.merge(each(jnp.add, params, step), params)
+            given = extra.get("grad_fn")
+            found = given(params, index) if given else _gradient("value_fn", params, extra)(params)
+            found = found if axis_name is None else jax.lax.pmean(found, axis_name)
+            grads = each(lambda old, new: trees.cast(new, old.dtype), grads, found)
+        return grads, state
+
+    return Rule(inner.init, update, Role.OBJECTIVE, compressible=inner.compressible)
 
 
 class Snapshot(NamedTuple):
@@ -111,7 +140,7 @@ class Snapshot(NamedTuple):
 
 
 @piece
-def variance_reduction(interval: Count) -> Rule:
+def variance_reduction(interval: Period) -> Rule:
     """SVRG's gradient g − ∇f(w̃) + ∇F(w̃), with w̃ ← parameters every ``interval`` steps.
 
     f is ``value_fn`` and F is ``full_value_fn``. The mean is that of g, but the noise vanishes
@@ -130,7 +159,7 @@ def variance_reduction(interval: Count) -> Rule:
             def refresh() -> Snapshot:
                 return Snapshot(each(jnp.copy, params), of_all(params))
 
-            then = when(t % interval == 0, refresh, state)
+            then = when(t % interval == 0, refresh, lambda: state)
             noise = each(jnp.subtract, of_batch(then.params), then.gradient)
             return each(jnp.subtract, updates, noise), then
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes.transforms.rules import Role, Rule, role_of
+from jaxopt_notes.transforms.rules import Role, Rule, compressible_in, role_of
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 
@@ -39,7 +39,7 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
     inner, convex = rule_of(optimizer), getattr(penalty, "convex", True)
     if Role.AVERAGE in inner.role:
         raise ValueError(
-            "a schedule-free optimizer returns an average that no prox has seen, so zeros and "
+            "this optimizer returns an average that no prox has seen, so zeros and "
             "constraints would not hold; add a smooth penalty to the loss, or use another optimizer"
         )
 
@@ -81,4 +81,6 @@ def proximal(optimizer: Link, penalty: Any) -> Rule:
             "gradients": gradients,
         }
 
-    return Rule(init, update, role_of([inner]), inner.rate)
+    return Rule(
+        init, update, role_of([inner]), inner.rate, compressible=compressible_in({"inner": inner})
+    )

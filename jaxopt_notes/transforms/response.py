@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import boxes, trees
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.rules import Probe, Role, thawed
 from jaxopt_notes.transforms.switching import recorded_rates
@@ -38,9 +38,11 @@ def refusal(optimizer: Link, reason: str) -> ValueError:
 
 def response(optimizer: Link, state: Any, params: Tree) -> Response:
     """``params`` are the trained leaves, in float32 or wider."""
-    rule = rule_of(optimizer)
+    rule, state = rule_of(optimizer), boxes.uncrated(state, params)
     if rule.role & (Role.OBJECTIVE | Role.SEARCH):
         raise refusal(optimizer, "it looks at the loss itself")
+    if Role.IRREGULAR in rule.role:
+        raise refusal(optimizer, "its steps are not all alike")
     if Role.ROUNDING in rule.role:
         raise refusal(optimizer, "its memories are rounded at random; leave out compressed")
     if Role.LEARNING_RATE not in rule.role:

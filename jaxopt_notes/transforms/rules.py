@@ -7,7 +7,7 @@ are brought into this form and back once, however deep the composition is.
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,47 @@ class Role(enum.Flag):
     ROUNDING = enum.auto()  # it rounds at random, so its numbers depend on their positions
     FREEZING = enum.auto()  # it returns None for some leaves
     GUARDED = enum.auto()  # it looks for NaN in what it is given, and may skip that step
+    TURNING = enum.auto()  # it may reverse a sign, so that a second learning rate is right
+    SQUARING = enum.auto()  # it remembers squares of its input
+    IRREGULAR = enum.auto()  # it is no fixed linear filter, even for small gradients
+    RECALLING = enum.auto()  # it reads an output of an enclosing let
+
+
+class Traits(NamedTuple):
+    """What ``piece`` may promise about a transformation. ``None`` leaves it to the links inside.
+
+    >>> @jn.piece(jn.Traits(elementwise=True, compressible=True))
+    ... def mean_size(decay):
+    ...     return jn.recurrence(lambda m, g: 2 * (decay * m + (1 - decay) * abs(g),))
+    >>> print(jn.compressed(mean_size(0.9)).init(jnp.ones(3)).singles["(root)"].dtype)
+    bfloat16
+    """
+
+    elementwise: bool | None = None
+    """Its numbers do not depend on how they are cut into leaves, so ``packed`` may join those."""
+    compressible: bool | None = None
+    """Its memories may be rounded by ``compressed``: none is subtracted from a nearly equal one."""
+    keeps_sign: bool | None = None
+    """It never reverses a step, so a learning rate on each side of it is a mistake."""
+
+    def given_to(self, rule: "Rule") -> "Rule":
+        if self.elementwise is not None:
+            rule = rule._replace(obstacle=lambda leaves: None if self.elementwise else "")
+        if self.compressible is not None:
+            rule = rule._replace(compressible=lambda state: [state] if self.compressible else [])
+        if self.keeps_sign is not None:
+            rule = rule._replace(
+                role=rule.role & ~Role.TURNING if self.keeps_sign else rule.role | Role.TURNING
+            )
+        return rule
+
+
+ELEMENTWISE = Traits(elementwise=True, keeps_sign=True)
+MOMENT = Traits(elementwise=True, compressible=True, keeps_sign=True)
+LAYERWISE = Traits(elementwise=False, keeps_sign=True)
+
+NAMED = "named_outputs"
+"""The extra argument in which ``let`` hands its outputs to ``recall``."""
 
 
 Leaves = Sequence[jax.ShapeDtypeStruct]
@@ -48,6 +89,8 @@ class Rule(NamedTuple):
 
     It is empty until the piece fills its own in, and ``None`` if there is no such link.
     """
+    compressible: Callable[[Any], list[Any]] = lambda state: []
+    """The parts of its state that may be rounded."""
 
 
 def role_of(rules: Iterable[Rule]) -> Role:
@@ -55,6 +98,13 @@ def role_of(rules: Iterable[Rule]) -> Role:
     for rule in rules:
         role |= rule.role
     return role & ~Role.SEARCH
+
+
+def compressible_in(rules: Mapping[Any, Rule]) -> Callable[[Any], list[Any]]:
+    """For a state that holds each rule's under its name."""
+    return lambda state: [
+        x for name, rule in rules.items() for x in rule.compressible(state[str(name)])
+    ]
 
 
 def rate_of(rule: Rule, step: Any) -> Any:
@@ -117,12 +167,24 @@ class Landing(NamedTuple):
     memory: Any
 
 
+class Offset(NamedTuple):
+    """A state that says which point to evaluate: the parameters plus ``offset``."""
+
+    offset: Tree
+    inner: Any = ()
+
+
+def nodes_in(state: Any, kinds: Any) -> list[Any]:
+    found = jax.tree.leaves(state, lambda node: isinstance(node, kinds))
+    return [node for node in found if isinstance(node, kinds)]
+
+
 def _is_landing(node: Any) -> bool:
     return isinstance(node, Landing)
 
 
 def landing_in(state: Any) -> Any:
-    return next(filter(_is_landing, jax.tree.leaves(state, _is_landing)), None)
+    return next(iter(nodes_in(state, Landing)), None)
 
 
 def outdated(state: Any) -> Any:
@@ -147,33 +209,47 @@ def counted(build: Callable[[jax.Array], Rule]) -> Rule:
         updates, inner = build(state["count"]).update(updates, state["inner"], params, **extra)
         return updates, {"count": optax.safe_increment(state["count"]), "inner": inner}
 
-    return Rule(init, update, first.role, lambda step: build(step).rate(step), first.obstacle)
+    return first._replace(
+        init=init,
+        update=update,
+        rate=lambda step: build(step).rate(step),
+        compressible=lambda state: first.compressible(state["inner"]),
+    )
 
 
-def when(due: jax.Array, renew: Callable[[], Any], old: Any) -> Any:
-    """``renew()`` if it is due, else ``old``. An eager ``cond`` would compile at every call."""
+def when(due: jax.Array, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+    """``jax.lax.cond``, which would compile at every eager call."""
     if trees.is_traced(due):
-        return jax.lax.cond(due, renew, lambda: old)
-    return renew() if due else old
+        return jax.lax.cond(due, yes, no)
+    return yes() if due else no()
 
 
-def adopted(foreign: Any) -> Rule:
-    """The rule of an optax transformation. It sees zeros for frozen leaves, which stay frozen."""
-    if isinstance(foreign, optax.MultiSteps):
-        foreign = optax.GradientTransformationExtraArgs(foreign.init, foreign.update)
-    if not (hasattr(foreign, "init") and hasattr(foreign, "update")):
-        hint = "; call it, as in adam(1e-3) or lbfgs()" if callable(foreign) else ""
-        raise TypeError(f"expected a transformation with init and update, not {foreign!r}{hint}")
-    foreign = optax.with_extra_args_support(foreign)
+def squarable(updates: Tree, rules: Iterable[Rule]) -> Tree:
+    """The input for some branches. If one of them squares it, none sees a number that overflows.
 
-    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
-        if isinstance(extra.get("probe"), Probe):
-            raise ValueError("no largest stable rate can be derived through a link of optax's")
-        whole = updates if params is None else thawed(updates, params)
-        whole, state = foreign.update(whole, state, params, **extra)
-        return each(lambda _, new: new, updates, whole), state
+    A second moment would stay infinite, and its parameter would never move again.
+    """
 
-    return Rule(foreign.init, update, obstacle=lambda leaves: "an optax transformation")
+    def limited(x: Any) -> Any:
+        if not trees.is_array(x):
+            return x
+        if trees.is_complex(x):
+            return jax.lax.complex(limited(x.real), limited(x.imag))
+        limit = x.dtype.type(float(jnp.finfo(x.dtype).max) ** 0.5 / 16)
+        return jax.lax.clamp(-limit, x, limit) + 0 * x  # an infinite gradient still shows
+
+    return each(limited, updates) if Role.SQUARING in role_of(rules) else updates
+
+
+def require_params(updates: Tree, params: Tree, what: str = "this link") -> None:
+    """A branch of a partition that has no leaves needs none."""
+    if params is None and updates is not None:
+        raise ValueError(f"{what} needs the parameters: call update(grads, state, params)")
+
+
+def without_names(extra: dict[str, Any]) -> dict[str, Any]:
+    """For a link that sees other shapes, in which the outputs of a ``let`` would not fit."""
+    return {name: x for name, x in extra.items() if name != NAMED}
 
 
 def thawed(updates: Tree, model: Tree) -> Tree:

@@ -11,9 +11,19 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.select import chosen
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.algebra import modulated, pointwise, timed
-from jaxopt_notes.transforms.rules import Probe, Role, Rule, rate_of, when, when_probed
-from jaxopt_notes.transforms.settings import Count, Key, Limit, Mask, NonNegative, Real
-from jaxopt_notes.transforms.value import Link, packable, piece, rule_of
+from jaxopt_notes.transforms.rules import (
+    ELEMENTWISE,
+    Probe,
+    Role,
+    Rule,
+    Traits,
+    rate_of,
+    require_params,
+    when,
+    when_probed,
+)
+from jaxopt_notes.transforms.settings import Limit, Mask, NonNegative, Period, Real
+from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 
 class Rate(NamedTuple):
@@ -40,47 +50,48 @@ def root_of(x: jax.Array, eps_root: Any) -> jax.Array:
     return jax.lax.sqrt(x + at_least_tiny(eps_root, x))
 
 
-@piece
+@piece(ELEMENTWISE)
 def identity() -> Link:
     """Pass the input on unchanged: the g of g / rms.
 
     >>> print(jn.identity().update(3.0, ())[0])
     3.0
     """
-    return packable(pointwise(lambda x: x))
+    return pointwise(lambda x: x)
 
 
-@piece
-def scale(step_size: Real) -> Link:
+@piece(Traits(elementwise=True))
+def scale(step_size: Real) -> Rule:
     """Multiply by a number.
 
     >>> print(jn.scale(0.5).update(3.0, ())[0])
     1.5
     """
-    return packable(pointwise(times(step_size)))
+    is_positive = isinstance(step_size, float) and step_size >= 0
+    return Traits(keeps_sign=is_positive).given_to(rule_of(pointwise(times(step_size))))
 
 
-@piece
+@piece(ELEMENTWISE)
 def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
     """√(x + eps_root) + eps. It is never 0, so a zero gradient gives a zero step.
 
     >>> print(jn.root(eps=0.5).update(9.0, ())[0])
     3.5
     """
-    return packable(pointwise(lambda x: trees.plus(root_of(x, eps_root), eps)))
+    return pointwise(lambda x: trees.plus(root_of(x, eps_root), eps))
 
 
-@piece
+@piece(ELEMENTWISE)
 def at_least(floor: NonNegative) -> Link:
     """max(x, floor) for a real x. It is never 0, so it can be a divisor.
 
     >>> print(jn.at_least(0.5).update(jnp.array([-1.0, 2.0]), ())[0])
     [0.5 2. ]
     """
-    return packable(pointwise(lambda x: jnp.maximum(x.real, at_least_tiny(floor, x, power=0.5))))
+    return pointwise(lambda x: jnp.maximum(x.real, at_least_tiny(floor, x, power=0.5)))
 
 
-@piece
+@piece(ELEMENTWISE)
 def clip(max_delta: Limit) -> Link:
     """Limit the size of every number. A complex one keeps its phase.
 
@@ -94,11 +105,11 @@ def clip(max_delta: Limit) -> Link:
             return jnp.where(abs(x) > limit, limit * (x / trees.nonzero(abs(x))), x)
         return jnp.clip(x, -limit, limit)
 
-    return packable(pointwise(clipped))
+    return pointwise(clipped)
 
 
 @piece
-def report_within(limit: Limit, interval: Count) -> Link:
+def report_within(limit: Limit, interval: Period) -> Link:
     """Pass the input on, and print every ``interval`` steps what share of it is below ``limit``."""
 
     def at(t: jax.Array) -> Rule:
@@ -108,7 +119,7 @@ def report_within(limit: Limit, interval: Count) -> Link:
                 share = within / float(optax.tree.size(updates))
                 jax.debug.print("step {}: {:.3f} of the numbers are not clipped", t + 1, share)
 
-            when((t + 1) % interval == 0, report, None)
+            when((t + 1) % interval == 0, report, lambda: None)
             return updates, state
 
         return Rule(lambda params: (), update)
@@ -116,7 +127,7 @@ def report_within(limit: Limit, interval: Count) -> Link:
     return timed(at)
 
 
-@piece
+@piece(ELEMENTWISE)
 def learning_rate(learning_rate: NonNegative) -> Rule:
     """Multiply by −rate, which turns a gradient into a step downhill. Takes any optax schedule.
 
@@ -131,7 +142,7 @@ def learning_rate(learning_rate: NonNegative) -> Rule:
         share = jnp.where(probe.unit > 0, learning_rate / trees.nonzero(probe.unit), 1)
         return each(times(-share), updates), Rate(trees.in_precision_of(learning_rate, state.rate))
 
-    rule = when_probed(packable(stepping), in_units)
+    rule = when_probed(rule_of(stepping), in_units)
     return rule._replace(role=Role.LEARNING_RATE, rate=lambda step: learning_rate)
 
 
@@ -156,8 +167,7 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
     """
 
     def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        if params is None:
-            raise ValueError("weight decay needs the parameters: call update(grads, state, params)")
+        require_params(updates, params, "weight decay")
         decayed = each(lambda g, p: g + strength * p, updates, chosen(mask, params))
         return trees.merge(decayed, updates), state
 
@@ -165,7 +175,7 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
     return Rule(lambda params: (), update, Role.WEIGHT_DECAY, obstacle=lambda leaves: obstacle)
 
 
-@piece
+@piece(ELEMENTWISE)
 def clip_by_global_norm(max_norm: Limit) -> Rule:
     """Scale all leaves by min(1, max_norm / ‖g‖), even where ‖g‖² would overflow or vanish.
 
@@ -183,30 +193,20 @@ def clip_by_global_norm(max_norm: Limit) -> Rule:
         )
         return each(lambda x: to_limit(to_unit_length(in_units(x))), updates), state
 
-    return packable(Rule(lambda params: (), update))
+    return Rule(lambda params: (), update)
 
 
-@piece
-def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
-    """Add Gaussian noise of variance η / t^γ at step t = 1, 2, … (Neelakantan et al., 2015).
+@piece(ELEMENTWISE)
+def normalize() -> Rule:
+    """Divide all leaves by their joint norm. Zeros stay zeros.
 
-    ``key`` is a seed or a random key.
-
-    >>> noise, g = jn.add_noise(4.0, 0.55), jnp.zeros(1000)
-    >>> print(noise.update(g, noise.init(g))[0].std().round())
-    2.0
+    >>> print(jn.normalize().update(jnp.array([3.0, 4.0]), ())[0])
+    [0.6 0.8]
     """
 
-    def noise(t: jax.Array) -> Rule:
-        deviation = times(trees.sqrt(eta / (t.astype(float) + 1) ** gamma))
+    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
+        length, unit = trees.norm_in_units(updates)
+        in_units, to_unit_length = times(1 / unit), times(1 / trees.nonzero(length))
+        return each(lambda x: to_unit_length(in_units(x)), updates), state
 
-        def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-            current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(key))
-            following, now = jax.random.split(current)
-            draws = optax.tree.random_like(now, updates)
-            noisy = each(lambda g, draw: g + deviation(draw), updates, draws)
-            return noisy, {"key": jax.random.key_data(following)}
-
-        return Rule(lambda params: {"key": jnp.copy(jax.random.key_data(key))}, update)
-
-    return rule_of(timed(noise))._replace(obstacle=lambda leaves: "add_noise")
+    return Rule(lambda params: (), update)

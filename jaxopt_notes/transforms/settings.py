@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core import checks
+from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.select import as_selection
 
 P = ParamSpec("P")
@@ -60,6 +60,28 @@ def _as_pair_of_decays(name: str, pair: Any) -> tuple[Any, Any]:
     return convert(f"{name}[0]", pair[0]), convert(f"{name}[1]", pair[1])
 
 
+def as_period(name: str, value: Any) -> Any:
+    """A count that fixes no shape, so that ``optax.inject_hyperparams`` may trace it."""
+    return value if trees.is_traced(value) else checks.count(name, value)
+
+
+class _Seed(int):
+    """It prints as its key, which is how checkpoints name it."""
+
+    def __repr__(self) -> str:
+        return repr(jax.random.key(int(self)))
+
+
+def _as_seed_or_key(name: str, value: Any) -> Any:
+    """An integer stays one, since flax's optimizer refuses a transformation that holds an array."""
+    return _Seed(value) if isinstance(value, int) else checks.as_key(name, value)
+
+
+def key_of(setting: Any) -> jax.Array:
+    """The random key of a ``Key``. ``None`` is the seed 0."""
+    return jax.random.key(int(setting or 0)) if isinstance(setting, int | None) else setting
+
+
 def _as_limit(name: str, value: Any) -> Any:
     return checks.Range(0, math.inf, "[]")(name, value)
 
@@ -76,7 +98,8 @@ Fraction = Annotated[Any, Schedulable(checks.fraction)]
 Limit = Annotated[Any, Schedulable(_as_limit)]
 LimitOrNone = Annotated[Any, Schedulable(_as_limit_or_none)]
 Count = Annotated[int, checks.count]
-Key = Annotated[Any, checks.as_key]
+Period = Annotated[Any, as_period]
+Key = Annotated[Any, _as_seed_or_key]
 Mask = Annotated[Any, as_selection]
 Flag = Annotated[bool, lambda name, value: bool(value)]
 DType = Annotated[Any, lambda name, value: jnp.dtype(value).name]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes.transforms.algebra import chain, timed
-from jaxopt_notes.transforms.rules import Rule, made_of, rate_of, thawed
+from jaxopt_notes.transforms.rules import Rule, compressible_in, made_of, rate_of, thawed
 from jaxopt_notes.transforms.scaling import Rate, learning_rate
 from jaxopt_notes.transforms.settings import Decay, NonNegative
 from jaxopt_notes.transforms.value import Link, piece, rule_of
@@ -37,7 +37,10 @@ def _either(switched: Any, first: Link, second: Link) -> Rule:
 
         return jax.lax.cond(switched, lambda: run(after, "second"), lambda: run(before, "first"))
 
-    return made_of([before, after], init, update)
+    def compressible(state: Phases) -> list[Any]:
+        return before.compressible(state.first) + after.compressible(state.second)
+
+    return made_of([before, after], init, update)._replace(compressible=compressible)
 
 
 @piece
@@ -100,7 +103,13 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
         new = jax.lax.cond(old["settled"], lambda: old, lambda: observe(old, step, grads))
         return step, {"phases": inner, "estimate": new}
 
-    return Rule(init, update, whole.role, obstacle=whole.obstacle)
+    return Rule(
+        init,
+        update,
+        whole.role,
+        obstacle=whole.obstacle,
+        compressible=compressible_in({"phases": whole}),
+    )
 
 
 def current_learning_rate(state: Any) -> jax.Array:

@@ -4,20 +4,20 @@ import functools
 import inspect
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, overload
 
 import cloudpickle
 import jax
 import numpy as np
 import optax
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import boxes, trees
 from jaxopt_notes._core.compilation import Skeleton, compiled, lenient, separate
 from jaxopt_notes._core.tracing import Traced, trace
 from jaxopt_notes._core.trees import Tree
-from jaxopt_notes.transforms import printing, rules
+from jaxopt_notes.transforms import foreign, printing, rules
 from jaxopt_notes.transforms.migration import Unpickler
-from jaxopt_notes.transforms.rules import Role, Rule
+from jaxopt_notes.transforms.rules import Role, Rule, Traits
 from jaxopt_notes.transforms.settings import Schedulable, Signature
 
 P = ParamSpec("P")
@@ -30,6 +30,7 @@ class _Definition(NamedTuple):
 
     body: Callable[..., Any]
     signature: Signature
+    traits: Traits = Traits()
 
 
 class _Call(NamedTuple):
@@ -45,7 +46,7 @@ class _Call(NamedTuple):
         return self.constructor.definition.signature.plain.bind(*args, **dict(named))
 
     def rule(self) -> Rule:
-        body, signature = self.constructor.definition
+        body, signature, traits = self.constructor.definition
         bound = self.arguments()
         schedules = {
             name: (convert, bound.arguments[name])
@@ -56,14 +57,14 @@ class _Call(NamedTuple):
         def build(step: Any) -> Rule:
             for name, (convert, schedule) in schedules.items():
                 bound.arguments[name] = convert.at(name, schedule, step)
-            return rule_of(body(*bound.args, **bound.kwargs))
+            return traits.given_to(rule_of(body(*bound.args, **bound.kwargs)))
 
         return rules.counted(build) if schedules else build(None)
 
     @lenient
     def init(self, params: Tree) -> Any:
         """The state before the first step."""
-        return self.rule().init(trees.each(trees.widen, trees.movable(params)))
+        return boxes.crated(self.rule().init(trees.each(trees.widen, trees.movable(params))))
 
     def update(
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
@@ -89,7 +90,11 @@ class _Call(NamedTuple):
 def _run(
     transformation: "Transformation", grads: Tree, state: Any, params: Tree, /, **extra: Any
 ) -> tuple[Tree, Any]:
-    return rules.run_wide(rule_of(transformation), grads, state, params, **extra)
+    rule = rule_of(transformation)
+    if not boxes.has_crates(state):
+        return rules.run_wide(rule, grads, state, params, **extra)
+    updates, new = rules.run_wide(rule, grads, boxes.uncrated(state, grads), params, **extra)
+    return updates, boxes.boxed_like(new, state)
 
 
 _run_compiled = compiled(_run)
@@ -181,7 +186,7 @@ def with_traced_schedules(link: Transformation) -> tuple[Transformation, bool]:
     call = link._call
     if call[:-1] in _without_functions:
         return link, True
-    body, signature = call.constructor.definition
+    body, signature, _ = call.constructor.definition
     bound, known = call.arguments(), [_is_ours(body)]
 
     def traced(node: Any) -> Any:
@@ -209,7 +214,7 @@ def _at_step(schedule: Traced, step: Any) -> Any:
 
 def rule_of(link: Link | Rule) -> Rule:
     if not isinstance(link, Transformation):
-        return link if isinstance(link, Rule) else rules.adopted(link)
+        return link if isinstance(link, Rule) else foreign.adopted(link)
     call = link._call  # built only when it runs, so that composing is cheap
 
     def obstacle(leaves: rules.Leaves) -> str | None:
@@ -222,19 +227,20 @@ def rule_of(link: Link | Rule) -> Rule:
         call.role,
         lambda step: call.rule().rate(step),
         obstacle,
+        lambda state: call.rule().compressible(state),
     )
 
 
-def packable(link: Link | Rule) -> Rule:
-    """``link``, with the promise that its numbers do not depend on how they are cut into leaves."""
-    return rule_of(link)._replace(obstacle=lambda leaves: None)
-
-
-def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]:
+@overload
+def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]: ...
+@overload
+def piece(body: Traits) -> Callable[[Callable[P, Link | Rule]], Callable[P, Transformation]]: ...
+def piece(body: Any) -> Any:
     """Decorate a function that returns a transformation, so that its results are values.
 
     They print as the call that made them, and its float and array arguments become pytree leaves.
     The body runs again whenever it is traced, so it must not branch in Python on those.
+    ``@piece(Traits(...))`` also declares what the transformation can be trusted with.
 
     >>> @jn.piece
     ... def soft_sign(width):
@@ -242,6 +248,12 @@ def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]:
     >>> soft_sign(0.5), jax.tree.leaves(soft_sign(0.5))
     (soft_sign(0.5), [0.5])
     """
+    if isinstance(body, Traits):
+        return functools.partial(_constructor, traits=body)
+    return _constructor(body, Traits())
+
+
+def _constructor(body: Callable[P, Link | Rule], traits: Traits) -> Callable[P, Transformation]:
     signature = Signature(body)
 
     @functools.wraps(body)
@@ -251,5 +263,5 @@ def piece(body: Callable[P, Link | Rule]) -> Callable[P, Transformation]:
         call = _Call(constructor, skeleton, Role.NONE, numbers)
         return Transformation(call._replace(role=call.rule().role))
 
-    constructor.definition = _Definition(body, signature)  # type: ignore[attr-defined]
+    constructor.definition = _Definition(body, signature, traits)  # type: ignore[attr-defined]
     return constructor

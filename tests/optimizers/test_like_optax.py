@@ -1,11 +1,14 @@
 import inspect
 
+import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxopt_notes as jn
-from tests.helpers import hard_gradients, trajectory
+from tests.helpers import hard_gradients, random_tree, train, trajectory
 
 NAMES = [
     *["sgd", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax", "nadam", "amsgrad"],
@@ -77,9 +80,99 @@ def test_pieces_follow_optax(name, args, float64):
     np.testing.assert_allclose(*paths, rtol=0, atol=1e-6 if name == "add_noise" else 1e-10)
 
 
+def of_optax(name):
+    return getattr(optax, name, None) or getattr(optax.contrib, name)
+
+
+LATER = {
+    "adafactor": [
+        {"min_dim_size_to_factor": 3},
+        {"momentum": 0.9, "dtype_momentum": "float64", "weight_decay_rate": 0.01},
+        {"factored": False, "multiply_by_parameter_scale": False, "clipping_threshold": None},
+    ],
+    "adan": [{}, {"b1": 0.7, "b2": 0.8, "b3": 0.9, "weight_decay": 0.1}],
+    "ademamix": [{}, {"b3": 0.99, "alpha": 2.0, "weight_decay": 0.1}],
+    "adopt": [{}, {"nesterov": True, "use_clipping": False, "b2": 0.9}],
+    "galore": [{"rank": 2, "update_proj_gap": 7, "scale": 0.5, "weight_decay": 0.1}],
+    "lamb": [{}, {"weight_decay": 0.1, "eps_root": 1e-4}],
+    "lars": [{}, {"weight_decay": 0.1, "trust_coefficient": 0.5, "nesterov": True, "eps": 0.1}],
+    "nadamw": [{}, {"weight_decay": 0.3}],
+    "novograd": [{}, {"weight_decay": 0.1, "b2": 0.9}],
+    "prodigy": [{"estim_lr0": 0.1}, {"weight_decay": 0.1, "safeguard_warmup": True, "beta3": 0.9}],
+}
+SHAPES = [(5, 4), (3, 6), (2, 4, 3), (4,), ()]
+
+
+def random_run(steps=30):
+    """A start, and gradients that lean one way."""
+    params, grads = (random_tree(SHAPES, i, n, "float64") for i, n in enumerate([None, steps]))
+    return params, jax.tree.map(lambda g: g + 1, grads)
+
+
+@pytest.mark.parametrize(("name", "settings"), [(k, x) for k, xs in LATER.items() for x in xs])
+def test_later_recipes_follow_optax_with_no_more_state(name, settings, float64):
+    makers = getattr(jn, name), of_optax(name)
+    (ours, state), (expected, usual) = (train(f(0.1, **settings), *random_run()) for f in makers)
+    # optax computes Adafactor's decay, ADOPT's limit and GaLore's bases in float32.
+    accuracy = 1e-6 if name in ("adafactor", "adopt", "galore") else 1e-10
+    chex.assert_trees_all_close(ours, expected, rtol=0, atol=accuracy)
+    sizes = [sum(x.size for x in jax.tree.leaves(s) if x.size > 1) for s in (state, usual)]
+    assert sizes[0] <= sizes[1]
+
+
+def test_adaptive_clipping_follows_optax(float64):
+    pair = (library.adaptive_grad_clip(0.7) for library in (jn, optax))
+    chex.assert_trees_all_close(*(train(x, *random_run())[0] for x in pair), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_lookahead_follows_optax_on_plain_parameters(reset, float64):
+    params, grads = random_run(steps=14)
+    fast, state = train(jn.lookahead(jn.adam(0.1), 4, 0.3, reset), params, grads)
+    both, usual = (
+        optax.LookaheadParams.init_synced(params),
+        optax.lookahead(optax.adam(0.1), 4, 0.3, reset),
+    )
+    memory = usual.init(both)
+    for step in range(14):
+        gradient = {name: g[step] for name, g in grads.items()}
+        updates, memory = jax.jit(usual.update)(gradient, memory, both)
+        both = optax.apply_updates(both, updates)
+    chex.assert_trees_all_close((fast, jn.evaluation_params(state, fast)), (*both,), atol=1e-10)
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+@pytest.mark.parametrize("period", [2, 3])
+def test_sam_follows_optax(opaque, period, float64):
+    gradient = jax.grad(lambda x: jnp.sum(jnp.cosh(x * x[::-1] - 1)))
+
+    def end(sam, normalize, library):
+        adversary = library.chain(normalize(), library.sgd(0.05))
+        optimizer = sam(library.adam(0.1), adversary, period, opaque_mode=opaque)
+        extra = {"grad_fn": lambda x, _: gradient(x)} if opaque else {}
+
+        def step(_, carry):
+            updates, state = optimizer.update(gradient(carry[0]), *carry[::-1], **extra)
+            return carry[0] + updates, state
+
+        start = jnp.array([0.3, -1.0, 2.0])
+        return jax.lax.fori_loop(0, 12, step, (start, optimizer.init(start)))[0]
+
+    expected = end(optax.contrib.sam, optax.contrib.normalize, optax)
+    np.testing.assert_allclose(end(jn.sam, jn.normalize, jn), expected, rtol=0, atol=1e-10)
+
+
 def arguments(library, name):
     parameters = inspect.signature(getattr(library, name)).parameters.values()
     return [(p.name, p.default, p.kind) for p in parameters]
+
+
+@pytest.mark.parametrize("name", [*LATER, "lookahead", "sam"])
+def test_later_recipes_take_the_arguments_of_optax(name):
+    ours, usual = (inspect.signature(f).parameters for f in (getattr(jn, name), of_optax(name)))
+    for (a, x), (b, y) in zip(ours.items(), usual.items(), strict=True):
+        assert a == b
+        assert x.default == y.default or callable(y.default)
 
 
 @pytest.mark.parametrize("name", NAMES)

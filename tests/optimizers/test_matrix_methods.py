@@ -1,6 +1,7 @@
 """SOAP and Muon against their papers and optax, and on the inputs that trouble matrix methods."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,7 +102,8 @@ def test_muon_follows_the_paper(float64):
     ],
 )
 def test_muon_follows_optax(settings, float64):
-    shapes = [(4, 3), (2, 7), (2, 3, 4)]
+    is_named = "muon_weight_dimension_numbers" in settings
+    shapes = [(4, 3), (2, 7), (2, 3, 4) if is_named else (4,)]
     params, grads = (random_tree(shapes, i, n, "float64") for i, n in enumerate([None, 20]))
     ends = [train(lib.muon(0.01, **settings), params, grads)[0] for lib in (jn, optax.contrib)]
     chex.assert_trees_all_close(*ends, rtol=0, atol=1e-10)
@@ -172,3 +174,87 @@ def test_a_sharded_matrix_keeps_its_memories_sharded(method):
     assert memories
     assert all(leaf.sharding.is_equivalent_to(split, 2) for leaf in [end, *memories])
     np.testing.assert_allclose(end, train(method, w, np.array(gradients))[0], atol=1e-4)
+
+
+def root(matrix, power):
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * values**power) @ vectors.T
+
+
+def test_shampoo_follows_the_paper(float64):
+    w, *gradients = np.random.default_rng(0).standard_normal((8, 3, 3))
+    optimizer = jn.shampoo(0.1, 0.8, 0.9, 0.0, matrix_eps=0.0, precondition_frequency=2)
+    ours, m, v, left, right = train(optimizer, w, np.array(gradients))[0], 0, 0, 0, 0
+    for t, g in enumerate(gradients, 1):
+        m, v = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g**2
+        left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
+        if t % 2:
+            roots = root(left, -0.25), root(right, -0.25)
+        direction, adam = roots[0] @ m @ roots[1], m / (1 - 0.8**t) / np.sqrt(v / (1 - 0.9**t))
+        w = w - 0.1 * direction * np.linalg.norm(adam) / np.linalg.norm(direction)
+    np.testing.assert_allclose(ours, w, rtol=0, atol=1e-9)
+
+
+def test_normuon_follows_the_paper(float64):
+    w, *gradients = np.random.default_rng(0).standard_normal((6, 3, 5))
+    ours, m, v = train(jn.normuon(0.1, 0.8, 0.9, 0.0), w, np.array(gradients))[0], 0, 0
+    for g in gradients:
+        m = 0.8 * m + 0.2 * g
+        u, values, vt = np.linalg.svd(m / np.linalg.norm(m), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+        polar = (u * values) @ vt
+        v = 0.9 * v + 0.1 * (polar**2).mean(0)
+        direction = polar / np.sqrt(v)
+        w = w - 0.1 * 0.2 * direction / np.sqrt((direction**2).mean())
+    np.testing.assert_allclose(ours, w, rtol=0, atol=1e-6)
+
+
+def test_kl_shampoo_whitens_gradients_whose_covariance_is_a_kronecker_product(float64):
+    """Shampoo's fourth roots would leave them correlated."""
+    rng = np.random.default_rng(0)
+    left, right = (np.diag(0.3 ** np.arange(n)) @ rng.standard_normal((n, n)) for n in (3, 2))
+    gradients = left @ rng.standard_normal((10_000, 3, 2)) @ right.T
+    steps, _ = outputs(jn.kl_shampoo(1.0, b1=0.0, b2=0.998), gradients)
+    np.testing.assert_allclose(np.cov(steps[6000:].reshape(-1, 6).T), np.eye(6), atol=0.1)
+
+
+MATRIX_METHODS = {
+    "muon": lambda axes: jn.muon(0.1, muon_weight_dimension_numbers=axes),
+    "normuon": lambda axes: jn.normuon(0.1, axes=axes),
+    "shampoo": lambda axes: jn.shampoo(0.1, axes=axes),
+    "kl_shampoo": lambda axes: jn.kl_shampoo(0.1, axes=axes),
+    "soap": lambda axes: jn.soap(0.1, axes=axes),
+}
+
+
+@pytest.mark.parametrize("name", MATRIX_METHODS)
+def test_named_axes_give_each_layout_the_steps_of_its_matrices(name, float64):
+    layouts = {
+        "conv": lambda g: g.reshape(3, 2, 2, 4),
+        "torch": lambda g: g.mT.reshape(3, 4, 2, 2),
+        "blocks": lambda g: jnp.stack([g, g], 1),
+    }
+    gradients = np.random.default_rng(0).standard_normal((3, 4, 4))
+    optimizer = MATRIX_METHODS[name]({"conv": "iio", "torch": "oii", "blocks": "sio"})
+    found, _ = outputs(optimizer, {k: f(gradients) for k, f in layouts.items()})
+    expected, _ = outputs(MATRIX_METHODS[name](None), gradients)
+    chex.assert_trees_all_close(found, {k: f(expected) for k, f in layouts.items()}, atol=1e-9)
+
+
+def test_muon_gives_a_layer_of_equinox_the_step_that_it_has_in_flax():
+    layer = eqx.nn.Linear(4, 36, key=jax.random.key(0))
+    kernel, muon = layer.weight.T, jn.muon(0.1)
+    steps = [muon.update(x, muon.init(x), x)[0] for x in (layer, kernel)]
+    np.testing.assert_allclose(steps[0].weight.T, steps[1], atol=1e-5)
+
+
+def test_ambiguous_axes_are_refused_until_they_are_named():
+    blocks = {"w": jnp.ones((2, 3, 4)), "b": jnp.ones((2, 4))}
+    with pytest.raises(ValueError, match=r"'w' of shape \(2, 3, 4\) are ambiguous"):
+        jn.muon(0.1).init(blocks)
+    with pytest.raises(ValueError, match=r"'b' of shape \(2, 4\) are ambiguous"):
+        jn.normuon(0.1, axes={"w": "sio"}).init(blocks)
+    optimizer = jn.normuon(0.1, axes={"*": "sio"})
+    steps, _ = optimizer.update(blocks, optimizer.init(blocks))
+    np.testing.assert_allclose(steps["b"], -0.1, rtol=1e-5)  # Adam's

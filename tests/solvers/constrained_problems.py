@@ -46,6 +46,23 @@ def wood(x):
     return valleys + 10.1 * ((b - 1) ** 2 + (d - 1) ** 2) + 19.8 * (b - 1) * (d - 1)
 
 
+def double_integrator(steps):
+    """Bring a mass to rest one unit away, with the least effort. Its dynamics are equalities."""
+
+    def parts(z):
+        return jnp.split(z, [steps + 1, 2 * steps + 2])
+
+    def equalities(z):
+        x, v, u = parts(z)
+        moves = jnp.diff(x) - (v[:-1] + u / steps / 2) / steps, jnp.diff(v) - u / steps
+        return jnp.hstack([*moves, x[0], v[0], x[-1] - 1, v[-1]])
+
+    optimum = 12 * steps**2 / (steps**2 - 1)
+    return Problem(
+        lambda z: jnp.mean(parts(z)[2] ** 2), np.zeros(3 * steps + 2), optimum, equalities
+    )
+
+
 PROBLEMS = {
     6: Problem(lambda x: (1 - x[0]) ** 2, [-1.2, 1], 0, lambda x: 10 * (x[1] - x[0] ** 2)),
     14: Problem(

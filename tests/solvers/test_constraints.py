@@ -6,7 +6,7 @@ import scipy.optimize
 
 import jaxopt_notes as jn
 from jaxopt_notes import Kind, Status
-from tests.solvers.constrained_problems import PROBLEMS
+from tests.solvers.constrained_problems import PROBLEMS, double_integrator
 
 
 @pytest.mark.parametrize("number", PROBLEMS)
@@ -134,6 +134,13 @@ def test_a_linear_program_whose_steps_meet_bound_after_bound(float64):
     assert found.value == pytest.approx(
         scipy.optimize.linprog(costs, None, None, sums, amounts).fun
     )
+
+
+def test_hundreds_of_equalities_take_a_few_steps(float64):
+    problem = double_integrator(250)
+    found = jn.minimize(problem.f, problem.start, **problem.constraints, max_steps=10)
+    assert found.success
+    assert found.value == pytest.approx(problem.optimum, rel=1e-9)
 
 
 def test_a_large_problem_with_trees_of_constraints(float64):

@@ -34,6 +34,63 @@ def test_a_curve_fit_and_its_errors_match_scipy(method, float64):
     )
 
 
+def decay(p, y=Y):
+    return p[0] * jnp.exp(-p[1] * T) - y
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_the_covariance_matches_scipy(absolute, float64):
+    sigma = 0.02 * (1 + T)
+    _, expected = scipy.optimize.curve_fit(
+        lambda t, a, k: a * np.exp(-k * t), T, Y, None, sigma, absolute, ftol=1e-15, xtol=1e-15
+    )
+    found = jn.least_squares(lambda p: decay(p) / sigma, [1, 1], absolute_sigma=absolute)
+    np.testing.assert_allclose(found.covariance, expected, rtol=1e-5)
+    if absolute:  # the Hessian also has a term from the residuals' curvature
+        found = jn.maximum_likelihood(lambda p: -((decay(p) / sigma) ** 2) / 2, [1, 1])
+        np.testing.assert_allclose(found.covariance, expected, rtol=0.02)
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+def test_robust_losses_match_scipy_and_outliers_do_not_inflate_the_errors(loss, float64):
+    spoiled, settings = Y + 3 * (np.arange(40) % 13 == 5), {"loss": loss, "f_scale": 0.05}
+    tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+    expected = scipy.optimize.least_squares(decay, [2, 1], args=(spoiled,), **settings, **tight)
+    found = jn.least_squares(decay, [2, 1], spoiled, **settings)
+    assert found.success
+    np.testing.assert_allclose(found.params, expected.x, rtol=1e-6)
+    assert found.value == pytest.approx(expected.cost)
+    clean, plain = (jn.least_squares(decay, [2, 1], y).standard_errors for y in (Y, spoiled))
+    assert (clean < found.standard_errors).all()
+    assert (found.standard_errors < np.minimum(2 * clean, plain / 10)).all()
+
+
+def test_fits_take_bounds_and_only_and_print_a_table(dtype):
+    def residuals(p):
+        return decay([p["size"], p["rate"]]) + p["offset"]
+
+    expected = scipy.optimize.least_squares(lambda a: a * np.exp(-0.5 * T) - Y, 1.0).x[0]
+    start = {"size": 1.0, "rate": 0.1, "offset": 0.0}
+    options = {"bounds": (0, {"size": 9, "rate": 0.5, "offset": 9}), "only": ["size", "rate"]}
+    for found in (
+        jn.least_squares(residuals, start, **options),
+        jn.maximum_likelihood(lambda p: -(residuals(p) ** 2), start, **options),
+    ):
+        assert found.success
+        assert found.params == {"size": pytest.approx(expected, 1e-5), "rate": 0.5, "offset": 0}
+        assert found.covariance.shape == (2, 2)
+        rows = [line.split() for line in repr(found).splitlines()[3:5]]
+        assert rows[0] == [
+            "rate",
+            "0.5",
+            f"{found.standard_errors['rate']:.3g}",
+            "at",
+            "a",
+            "bound",
+        ]
+        assert rows[1][:2] == ["size", f"{found.params['size']:.6g}"]
+
+
 def test_a_hard_fit_and_one_with_open_parameters(float64):
     found = jn.least_squares(problems.meyer, [2, 400_000, 25_000])
     assert found.success

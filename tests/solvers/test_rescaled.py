@@ -9,7 +9,7 @@ from tests.solvers import rescaled
 SEEDS = range(20)
 
 
-@pytest.mark.parametrize("name", ["helical_valley", "hs14", "hs71"])
+@pytest.mark.parametrize("name", ["helical_valley", "wood", "hs14", "hs71"])
 def test_rescaled_problems_are_solved_and_their_points_judged_rightly(name, dtype):
     for seed, (found, right, kinds) in enumerate(rescaled.outcomes(name, SEEDS, dtype)):
         assert (found.success, right) == (True, True), seed

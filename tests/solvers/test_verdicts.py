@@ -8,7 +8,7 @@ import scipy.optimize
 import scipy.special
 from jax.experimental.ode import odeint
 from sklearn.datasets import load_iris
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, QuantileRegressor
 
 import jaxopt_notes as jn
 from jaxopt_notes import Kind, Status
@@ -162,6 +162,16 @@ def test_minima_that_are_not_attained_and_some_that_are(name, dtype):
 
     _, start, status = ONE_VARIABLE[name]
     assert jn.minimize(f, start, args=np.int32([*ONE_VARIABLE].index(name))).status is status
+
+
+def test_a_regression_of_least_absolute_deviations_goes_on_through_its_kinks(float64):
+    rng = np.random.default_rng(0)
+    x = np.c_[np.ones(21), rng.normal([60, 21, 86], [9, 3, 5], (21, 3))]
+    y = x @ [-40, 0.8, 0.6, -0.1] + rng.standard_t(2, 21)
+    best = QuantileRegressor(alpha=0, fit_intercept=False).fit(x, y)
+    found = jn.minimize(lambda w: abs(x @ w - y).sum(), np.zeros(4))
+    assert found.value == pytest.approx(abs(best.predict(x) - y).sum(), rel=1e-3)
+    assert found.status in (Status.STALLED, Status.SUCCESS)
 
 
 def test_both_sides_of_a_kink_are_tried():

@@ -33,6 +33,7 @@ RUNS = {
     "average": {"optimizer": jn.schedule_free_sgd(0.05), "validation": VALIDATION, "patience": 9},
     "search": {"optimizer": jn.lbfgs(), "batch_size": None},
     "weighted": {"loss": _weighted, "batch_size": None},
+    "compressed": {"optimizer": jn.compressed(jn.rmsprop(0.01, centered=True, momentum=0.5))},
     "stream": {"data": stream(TRAIN, 10)},
 }
 

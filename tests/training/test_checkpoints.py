@@ -320,7 +320,18 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     chex.assert_trees_all_close(run, resumable(), rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", stored_runs.RUNS)
+def test_a_format_1_state_with_memories_that_are_no_longer_rounded_resumes(tmp_path):
+    shutil.unpack_archive(FIXTURES / "runs_1.zip", tmp_path)
+    run, whole = (
+        stored_runs.train("compressed", checkpoint=x) for x in (tmp_path / "compressed", None)
+    )
+    assert not np.array_equal(run.params["w"], whole.params["w"])  # it began with more rounding
+    chex.assert_trees_all_close(run.params, whole.params, atol=2**-8)
+    with pytest.raises(ValueError, match="another optimizer"):
+        stored_runs.train("compressed", checkpoint=tmp_path / "compressed", optimizer=jn.sgd(0.1))
+
+
+@pytest.mark.parametrize("name", [name for name in stored_runs.RUNS if name != "compressed"])
 def test_each_kind_of_run_in_format_1_loads_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / "runs_1.zip", tmp_path)
     loaded = jn.load(tmp_path / name, like=stored_runs.RUNS[name].get("params", START))

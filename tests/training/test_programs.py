@@ -26,8 +26,8 @@ def programs(request, monkeypatch):
     """Collects the traces of the programs that take steps."""
     found, usual = {}, compilation._program
 
-    def spy(fn, owner, fixed, passed):
-        program = usual(fn, owner, fixed, passed)
+    def spy(fn, owner, fixed, passed, *options):
+        program = usual(fn, owner, fixed, passed, *options)
         if re.search("step|segments", owner.__name__):
             found[program.func] = program.func.trace(*program.args, *passed)
         return program

@@ -49,14 +49,15 @@ def test_a_slow_second_moment_rises_and_decays():
         assert v[-1].mean() == pytest.approx(0.0315, rel=0.02)
 
 
-def remembered(memory, x):
-    return (x, -x, 2 * x), memory[0] - memory[1] + memory[2]
+@jn.piece(jn.Traits(compressible=True))
+def three_memories():
+    return jn.recurrence(lambda m, x: ((x, -x, 2 * x), m[0] - m[1] + m[2]), (0.0, 0.0, 0.0))
 
 
 def test_rounding_is_unbiased_for_every_number_and_keeps_special_values():
     payload = np.uint32(0xFFFFFFFF).view("f")  # a NaN that a carry would turn into 0
     x = np.float32([1.001, -3e-20, 7e30, 0, 0.5, np.inf, payload])
-    optimizer = jn.compressed(jn.recurrence(remembered, (0.0, 0.0, 0.0)))
+    optimizer = jn.compressed(three_memories())
     found = np.float64(outputs(optimizer, np.tile(x, (4000, 1)))[0][1:]) / 4
     assert (found[:, :3] != x[:3]).all()
     np.testing.assert_allclose(found.mean(0), x, rtol=2e-4)
@@ -108,3 +109,37 @@ def test_mistakes_name_their_cause():
         jn.compressed(jn.lbfgs())
     with pytest.raises(ValueError, match="not the state of a compressed"):
         jn.compressed(jn.adam(0.1)).update(1.0, jn.adam(0.1).init(1.0))
+
+
+def test_only_memories_that_are_known_to_be_safe_are_rounded():
+    w, grads = jnp.ones((4, 4)), 1 + 1e-3 * random_tree([(4, 4)], steps=30)["leaf0"]
+    gram = jn.recurrence(lambda total, g: (total + g @ g.T, g / total.trace().clip(1)))
+    for optimizer in (
+        jn.rmsprop(0.01, centered=True),
+        optax.contrib.dog(),
+        optax.contrib.mechanize(optax.sgd(1.0)),
+        gram,
+    ):
+        exact, found = (train(o, w, grads)[0] for o in (optimizer, jn.compressed(optimizer)))
+        np.testing.assert_allclose(found, exact, rtol=1e-5)
+
+
+def test_eight_bits_take_a_quarter_and_train_as_well():
+    rng = np.random.default_rng(0)
+    target, sizes = rng.standard_normal((50, 41), "f"), 10 ** rng.uniform(-2, 2, (50, 41))
+    adam = jn.adam(optax.linear_schedule(0.1, 0.0, 300))
+    whole, small = (
+        jn.fit(lambda w: jnp.mean(sizes * (w - target) ** 2), 0 * target, o, steps=300)
+        for o in (adam, jn.compressed(adam, bits=8))
+    )
+    assert size(small.optimizer_state) < 0.26 * size(whole.optimizer_state)
+    np.testing.assert_allclose(small.params, target, atol=0.02)
+
+
+def test_rounding_to_eight_bits_is_unbiased_and_keeps_small_divisors_above_zero():
+    x = np.float32(np.random.default_rng(0).standard_normal(1100))
+    found, _ = outputs(jn.compressed(three_memories(), bits=8), np.tile(x, (2000, 1)))
+    assert abs(found[1] / 4 - x).max() > 1e-3
+    np.testing.assert_allclose(np.float64(found[1:]).mean(0) / 4, x, rtol=0.01, atol=1e-4)
+    squares, _ = outputs(jn.compressed(jn.sum_of_squares(), bits=8), np.tile(x**7, (2, 1)))
+    assert (squares[-1][abs(x) > 0.01] > 0).all()

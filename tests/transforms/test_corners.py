@@ -160,3 +160,17 @@ def test_a_missing_gradient_leaves_its_leaf_and_state_alone():
 def test_state_can_be_narrow_on_request():
     _, state = outputs(jn.adam(0.1, mu_dtype=jnp.bfloat16), jnp.ones((2, 3)))
     assert state["adam"]["numerator"]["momentum"].dtype == jnp.bfloat16
+
+
+def test_a_memory_that_starts_at_a_plain_zero_is_a_float():
+    total = jn.recurrence(lambda s, g: (s + g, s + g), lambda p: 0)
+    assert outputs(total, np.float32([0.25, 0.5]))[0].tolist() == [0.25, 0.75]
+
+
+@pytest.mark.parametrize("name", ["adam", "adabelief", "adagrad", "lamb", "novograd", "soap"])
+def test_a_parameter_moves_on_after_a_gradient_whose_square_overflows(name):
+    gradients = np.full((4, 2, 2), 1e18, "float32")
+    gradients[1, 0, 0] = 1e25
+    steps, _ = outputs(getattr(jn, name)(0.1), gradients)
+    assert np.isfinite(steps).all()
+    assert abs(steps[-1, 0, 0]) > 1e-3

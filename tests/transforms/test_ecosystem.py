@@ -90,3 +90,31 @@ def test_equinox_loop():
         return jax.vmap(model)(X)
 
     np.testing.assert_allclose(train(jn.adamw(0.1)), train(optax.adamw(0.1)), atol=1e-4)
+
+
+@pytest.mark.parametrize(("recipe", "settings"), [(jn.adamw, {"weight_decay": 0.0}), (jn.muon, {})])
+def test_injected_settings_may_be_zero_and_optax_finds_them(recipe, settings):
+    optimizer = optax.inject_hyperparams(recipe)(0.1, **settings)
+    state = optimizer.init(X)
+    assert optax.tree.get(state, "learning_rate") == pytest.approx(0.1)
+    state = optax.tree.set(state, learning_rate=jnp.array(0.25))
+    usual = recipe(0.25, **settings)
+    found, expected = jax.jit(optimizer.update)(X, state, X), usual.update(X, usual.init(X), X)
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lookahead(optax.sgd(0.3), 3, 0.5),
+        optax.contrib.sam(optax.sgd(0.3), optax.sgd(0.01)),
+        optax.contrib.sam(optax.sgd(0.3), optax.sgd(0.01), opaque_mode=True),
+        optax.contrib.sophia(optax.linear_schedule(0.1, 0.0, 200), b1=0.8, weight_decay=0.0),
+    ],
+    ids=["lookahead", "sam", "opaque sam", "sophia"],
+)
+def test_the_wrappers_of_optax_train_in_fit(optimizer):
+    def loss(w, x):
+        return jnp.mean((x @ (w - 1)) ** 2)
+
+    np.testing.assert_allclose(jn.fit(loss, np.zeros(3), optimizer, X, 200).params, 1, atol=0.01)

@@ -19,7 +19,7 @@ from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.methods.recipes import LBFGS
-from jaxopt_notes.solvers.minimize import MAX_STEPS, minimize, options, run, traced_method
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, traced_method
 from jaxopt_notes.solvers.regions import Box, Region
 from jaxopt_notes.solvers.result import Multipliers, Result, whole
 from jaxopt_notes.solvers.surface import Surface
@@ -92,8 +92,12 @@ def _dual_value(
 
 
 def _relaxed(constraints: Constraints, y: jax.Array) -> Result:
-    x0 = constraints.objective.point
-    return minimize(constraints.lagrangian, x0, args=y, bounds=constraints.region.bounds)
+    """By the solver loop alone, since an outer one holds several copies of this."""
+    objective = constraints.objective
+    surface = Surface(lambda x: constraints.lagrangian(x, y), region=constraints.region)
+    chosen = options(objective, MAX_STEPS, None, True, False)._replace(equilibrate=True)
+    x, found = run(objective, surface, LBFGS, chosen)
+    return replace(found, params=x, multipliers=None, active=None)
 
 
 def dual_ascent(

@@ -91,7 +91,7 @@ def _step(problem: _Problem, run: _Run) -> _Run:
     constraints, rows, start, tolerances = problem
     point, x, is_first = run.point, run.point.x, run.outcome.steps == 0
     given = Expansion.at(constraints, x, run.units.multipliers(point.y))
-    units = jax.lax.cond(is_first, lambda: Units.of(given), lambda: run.units)
+    units = jax.lax.cond(is_first, lambda: Units.of(given, constraints.box), lambda: run.units)
     local = units.scaled(given)
     factors = run.factors.renewed(local, rows, _weights(point, rows, tolerances), tolerances)
     way = _direction(point, local, rows, factors, units)
@@ -100,7 +100,7 @@ def _step(problem: _Problem, run: _Run) -> _Run:
     allowed = given.allowance(travel + tolerances.half_digits * units.variables, tolerances)
     active = _active_set(point, way, local, rows, units, allowed)
     feasible = (
-        jnp.where(point.active[: rows.count], abs(given.values), given.values) <= allowed
+        jnp.where(point.active[: rows.functions], abs(given.values), given.values) <= allowed
     ).all()
     decrease = abs(way.curvature) / 2
     resolution = abs(jnp.diag(local.hessian)) @ (tolerances.noise * local.x) ** 2
@@ -186,7 +186,7 @@ def _searched(
     penalty = jnp.maximum(_PENALTY, -4 * way.curvature / trees.nonzero(first @ first))
     slope = -way.curvature - penalty * first @ first
     noise = tolerances.cancellation * abs(local.value) + tolerances.rounding * (
-        abs(y[: rows.count]) @ abs(local.jacobian) @ abs(local.x)
+        abs(y[: rows.functions]) @ abs(local.jacobian) @ abs(local.x)
     )
 
     def room(positive: jax.Array, change: jax.Array) -> jax.Array:
@@ -196,7 +196,7 @@ def _searched(
         x = landing(point.x, t * way.x * units.variables, tolerances)
         return constraints.region.project(x), point.slack + t * way.slack
 
-    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(carry: Any) -> Any:
         t, trials = carry[0] / 2, carry[1] + 1
         x, slack = moved(t)
         r = residuals(constraints.values(x) / units.constraints, x, slack)

@@ -1,6 +1,6 @@
 """The dense KKT system of ``interior.py``: its rows, its units and its factors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,21 +49,25 @@ class Units(NamedTuple):
         return cls(jnp.ones_like(x), jnp.ones(constraints.equal.size, x.dtype), jnp.ones_like(x[0]))
 
     @classmethod
-    def of(cls, local: Expansion) -> "Units":
-        def sweep(_: int, units: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            sizes = abs(local.jacobian) * units[0] / units[1][:, None]
-            columns, rows = (jnp.sqrt(trees.nonzero(sizes.max(axis))) for axis in (0, 1))
-            return units[0] / columns, units[1] * rows
+    def of(cls, local: Expansion, box: Box) -> "Units":
+        """From the widths of the bounds, or else the sizes of the start."""
+        widths = trees.nonzero(box.upper - box.lower)
 
-        lengths = jnp.ones_like(local.x)
-        start = lengths, trees.nonzero(abs(local.jacobian).max(1))
-        lengths, spans = jax.lax.fori_loop(0, _SWEEPS, sweep, start)
-        # A common factor is still open. The constraints' values set it, or else the start does.
-        size = abs(local.values / spans).max()
-        size = trees.nonzero(jnp.maximum(size, 0.01 * abs(local.x / lengths).max()))
-        lengths, spans = size * lengths, size * spans
-        changes = abs(local.gradient * lengths), abs(jnp.diag(local.hessian)) * lengths * lengths
-        return cls(lengths, spans, trees.nonzero(jnp.maximum(*changes).max()))
+        def sweep(_: int, lengths: jax.Array) -> jax.Array:
+            sizes = abs(local.jacobian) * lengths
+            columns = (sizes / trees.nonzero(sizes.max(1, keepdims=True))).max(0)
+            return jnp.minimum(lengths * jax.lax.rsqrt(trees.nonzero(columns)), widths)
+
+        lengths = jnp.where(jnp.isfinite(widths), widths, trees.nonzero(abs(local.x)))
+        lengths = jax.lax.fori_loop(0, _SWEEPS, sweep, lengths)
+        spans = trees.nonzero((abs(local.jacobian) * lengths).max(1))
+        # Most of a size may be an offset. A common factor brings it down to the way ahead.
+        slope = abs(local.gradient * lengths).max()
+        curvature = (abs(jnp.diag(local.hessian)) * lengths * lengths).max()
+        ahead = jnp.maximum(abs(local.values / spans).max(), jnp.fmin(slope / curvature, 1))
+        size = jnp.minimum(trees.nonzero(ahead), (widths / lengths).min())
+        objective = trees.nonzero(size * jnp.maximum(slope, size * curvature))
+        return cls(size * lengths, size * spans, objective)
 
     def scaled(self, local: Expansion) -> Expansion:
         lengths, per_f = self.variables, self.variables / self.objective
@@ -86,7 +90,7 @@ class Rows(NamedTuple):
 
     box: Box | None
     equalities: int
-    count: int  # of the rows before the bounds
+    functions: int  # the rows before the bounds
     equal: jax.Array  # equalities, and the lower bound of a variable whose bounds meet
     unequal: jax.Array  # inequalities, and the other finite bounds
 
@@ -108,13 +112,13 @@ class Rows(NamedTuple):
 
     @property
     def is_bound(self) -> np.ndarray:
-        return np.arange(self.equal.size) >= self.count
+        return np.arange(self.equal.size) >= self.functions
 
     def sides(self, entries: jax.Array) -> jax.Array:
         """Those of the lower and of the upper bounds; zeros if there are none."""
         if self.box is None:
             return jnp.zeros((2, 1), entries.dtype)
-        return entries[self.count :].reshape(2, -1)
+        return entries[self.functions :].reshape(2, -1)
 
     def values(self, own: jax.Array, x: jax.Array, units: Units) -> jax.Array:
         if self.box is None:
@@ -154,9 +158,9 @@ class Factors(NamedTuple):
     @classmethod
     def blank(cls, rows: Rows, x: jax.Array) -> "Factors":
         size = x.size + rows.equalities
-        shapes = (x.size, x.size), (rows.count, x.size), rows.equal.shape, (), (size, size)
-        *parts, lu = (jnp.zeros(shape, x.dtype) for shape in shapes)
-        return cls(parts[0] + jnp.nan, *parts[1:], (lu, jnp.zeros(size, jnp.int32)))
+        shapes = (x.size, x.size), (rows.functions, x.size), rows.equal.shape, (), (size, size)
+        hessian, jacobian, weights, shift, lu = (jnp.zeros(shape, x.dtype) for shape in shapes)
+        return cls(hessian + jnp.nan, jacobian, weights, shift, (lu, jnp.zeros(size, jnp.int32)))
 
     def renewed(
         self, local: Expansion, rows: Rows, weights: jax.Array, given: Tolerances
@@ -168,7 +172,7 @@ class Factors(NamedTuple):
 
     def _of(self, local: Expansion, rows: Rows, weights: jax.Array, given: Tolerances) -> "Factors":
         equal, others = jnp.split(local.jacobian, [rows.equalities])
-        matrix = local.hessian + others.T * weights[rows.equalities : rows.count] @ others
+        matrix = local.hessian + others.T * weights[rows.equalities : rows.functions] @ others
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
         matrix += eye * rows.sides(weights).sum(0)
         penalized = matrix + equal.T @ equal / given.degenerate
@@ -177,7 +181,7 @@ class Factors(NamedTuple):
             lambda shift: penalized + shift * eye, 0 * self.shift, self.shift / 16
         )[1]
 
-        def factored(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def factored(carry: Any) -> Any:
             corner = -carry[2] * jnp.eye(rows.equalities, dtype=matrix.dtype)
             whole = jnp.block([[matrix + 2 * shift * eye, equal.T], [equal, corner]])
             lu, pivots = jax.scipy.linalg.lu_factor(whole)
@@ -194,7 +198,7 @@ class Factors(NamedTuple):
     ) -> tuple[jax.Array, jax.Array]:
         """The steps of x and y that cancel a gradient of the Lagrangian and values of the rows."""
         first, pulls = rows.equalities, self.weights * values
-        gradient += pulls[first : rows.count] @ self.jacobian[first:] + rows.pressure(pulls)
+        gradient += pulls[first : rows.functions] @ self.jacobian[first:] + rows.pressure(pulls)
         both = jax.scipy.linalg.lu_solve(self.lu, -jnp.append(gradient, values[:first]))
         dx, dy = jnp.split(both, [gradient.size])
         return dx, jnp.append(dy, (pulls + self.weights * rows.push(self.jacobian, dx))[first:])

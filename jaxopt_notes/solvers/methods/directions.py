@@ -210,6 +210,8 @@ def newton_direction(saddle_free: Flag = False) -> Rule:
     With ``saddle_free``, its eigenvalues are replaced by their absolute values instead (Dauphin
     et al., 2014). Either way it first scales the variables to equal curvature.
 
+    https://arxiv.org/abs/1406.2572
+
     >>> direction, x = jn.newton_direction(), jnp.array(4.0)
     >>> print(direction.update(2 * x, direction.init(x), x, value_fn=jnp.square)[0].round(4))
     4.0

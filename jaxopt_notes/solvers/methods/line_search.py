@@ -15,6 +15,7 @@ from jaxopt_notes.transforms.value import piece
 
 _Share = Annotated[Any, checks.Range(0, 1, "()")]
 _MOST_TRIALS, _TRIALS_FOR_A_FLAT_SLOPE = 40, 3
+_STEADY = 0.1
 HALVINGS = 30
 
 
@@ -84,7 +85,9 @@ def _bracketing(
         # A step across a kink of f shows BFGS where that is, even if it gains nothing (Lewis and
         # Overton, 2013).
         across = (trial.slope > 0) & there.finite & (trials >= _TRIALS_FOR_A_FLAT_SLOPE)
-        across &= good | (abs(trial.value - low.value) <= here.noise)
+        level = (low.t == 0) & (abs(trial.value - low.value) <= here.noise)
+        jumps = abs(trial.slope - high.slope) <= _STEADY * trial.slope  # a smooth one would fall
+        across &= good | (level & jumps)
         flat = ~(abs(trial.slope) > -c2 * start.slope)
         done = (last & ~at_corner) | across | (good & (bent | at_corner | flat))
         short = good & (trial.slope < 0)

@@ -100,7 +100,8 @@ class Checkpoints:
             return
         began, storage = time.perf_counter(), self._storage
         self.wait()
-        if storage.latest() != self._latest:  # a bucket has no lock
+        # A bucket has no lock. And no process may delete a save before all have listed them.
+        if any(self._plan.job.layout.agreed(storage.latest() != self._latest)):
             raise RuntimeError(_IN_USE.format(storage.directory))
         for number in sorted({*self._own[:-1]} & {*storage.manager.all_steps()}):
             storage.manager.delete(number)

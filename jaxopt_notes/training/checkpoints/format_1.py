@@ -25,9 +25,11 @@ from jaxopt_notes.training.plan import Plan
 from jaxopt_notes.training.timetable import Position
 from jaxopt_notes.transforms import Transformation, apply_updates, chain
 from jaxopt_notes.transforms.captures import traced_link
+from jaxopt_notes.transforms.compression import Compressed, laid_out_like
 from jaxopt_notes.transforms.scaling import learning_rate_at
 
 _KEY = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[<flat index (\d+)>\]|\[(.*?)\]|\.(\w+)""")
+_SIZES = 1, 0.1, 3, 0.01  # of the gradients in the optimizer's trial
 _GROUPS = {
     ".model.params": "params",
     ".model.state": "state",
@@ -100,8 +102,9 @@ def adopted(saved: Saved, plan: Plan) -> str | None:
     held = jax.tree.map_with_path(
         lambda path, x: x if trees.name_of(path) in frozen else None, given
     )
+    state = jax.eval_shape(plan.job.optimizer.init, each(trees.widen, trained))
+    is_rounded_anew = _round_anew(saved, state)
     if frozen:
-        state = jax.eval_shape(plan.job.optimizer.init, trained)
         for group, like in {"params": trained, "best_params": trained, "optimizer": state}.items():
             wanted = trees.named(like)
             saved.arrays[group] = {k: x for k, x in saved.group(group).items() if k in wanted}
@@ -111,6 +114,10 @@ def adopted(saved: Saved, plan: Plan) -> str | None:
     params = trees.merge(trained, held)
     link = traced_link(optimizer, params)
     texts = _texts(plan, optimizer, link, params)
+    if is_rounded_anew:
+        texts["optimizer"] = stored["texts"]["optimizer"] | {
+            "its recipe": identity.recipe(optimizer)
+        }
     if difference := identity.text_difference(stored["texts"], texts):
         return difference
     if any(
@@ -118,9 +125,24 @@ def adopted(saved: Saved, plan: Plan) -> str | None:
     ):
         return "frozen base: its content differs"
     for part, new in _trials(plan, link, params).items():
-        if not np.allclose(stored["trials"][part], new, stored["tolerance"], 0, equal_nan=True):
+        same = np.isclose(stored["trials"][part], new, stored["tolerance"], 0, equal_nan=True)
+        if not same[len(_SIZES) * (is_rounded_anew and part.startswith("optimizer")) :].all():
             return f"{part}: the shapes agree, but a trial gives other numbers"
     return None
+
+
+def _round_anew(saved: Saved, state: Any) -> bool:
+    """``compressed`` rounded all memories, not only the safe ones. Whether that differs here."""
+    stored, differs = saved.group("optimizer"), False
+    for path, node in jax.tree.leaves_with_path(state, lambda x: isinstance(x, Compressed)):
+        place = f"{trees.name_of(path)}/" if path else ""
+        old = {k.removeprefix(place): x for k, x in stored.items() if k.startswith(place)}
+        if isinstance(node, Compressed) and "seed" in old and trees.named(node).keys() - old.keys():
+            new, differs = trees.named(laid_out_like(node, old)), True
+            for name in old:
+                del stored[place + name]
+            stored |= {place + name: np.asarray(x) for name, x in new.items()}
+    return differs
 
 
 def _trials(plan: Plan, link: Transformation, params: Tree) -> dict[str, jax.Array]:
@@ -212,6 +234,6 @@ def _optimizer_trial(layout: Layout, optimizer: Transformation, params: Tree) ->
         return (apply_updates(x, updates), state), trees.norm(updates).astype(float)
 
     x = _made_up(layout, params, 1)
-    lengths = jax.lax.scan(step, (x, optimizer.init(x)), jnp.array([1, 0.1, 3, 0.01]))[1]
+    lengths = jax.lax.scan(step, (x, optimizer.init(x)), jnp.array(_SIZES))[1]
     rates = jax.vmap(lambda t: learning_rate_at(optimizer, t))(4 ** jnp.arange(13))
     return layout.replicated(jnp.concatenate([lengths, rates + 1e-3 * rates.max()]))

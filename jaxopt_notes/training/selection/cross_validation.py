@@ -80,8 +80,8 @@ class CrossValidation(HasStatus):
 def cross_validate(
     loss: Loss,
     params: Tree,
-    optimizer: Link,
-    data: Tree,
+    optimizer: Link | None = None,
+    data: Tree = None,
     epochs: int | None = None,
     batch_size: int | None = 32,
     *,
@@ -109,8 +109,8 @@ def cross_validate(
         {"validation", "callback", "checkpoint", "checkpoint_every", "resume"} & {*options}
     ):
         raise TypeError(f"cross_validate does not take {refused[0]}")
-    if as_stream(data, "data"):
-        raise TypeError("cross_validate needs the data in memory, not a stream")
+    if data is None or as_stream(data, "data"):
+        raise TypeError("cross_validate needs data, in memory and not as a stream")
     data, folds = checked_rows(data), checks.count("folds", folds, minimum=2)
     fold = dealt(rows_in(data), [1 / folds] * folds, stratify, groups, split_seed)
     held = np.bincount(fold)
