@@ -9,6 +9,14 @@ demo: .venv/examples.installed
 test: .venv/test.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
+# The tests whose results hang on rounding, with the compiler settings that users have.
+DELICATE := tests/losses/test_values.py tests/optimizers tests/transforms/test_compression.py \
+	tests/transforms/test_corners.py tests/curvature/test_eigenpairs.py \
+	tests/solvers/test_fitting.py tests/solvers/test_verdicts.py
+
+test-optimized: .venv/test.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile --optimized $(DELICATE)
+
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,6 +35,13 @@ notebooks: .venv/notebooks.installed
 # One suite alone: make bench SUITES=fit
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# On whichever backend JAX finds. For a GPU, first: .venv/bin/pip install "jax[cuda13]"
+accelerator: .venv/test.installed .venv/pretrained.installed
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n auto --maxprocesses 12 --optimized \
+		$(DELICATE) tests/training/test_fit.py tests/solvers/test_roots.py
+	$(BIN)/python -m benchmarks.optimizers adam
+	$(BIN)/python -m benchmarks.convergence transformer physics
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -14,9 +14,6 @@ from hypothesis import HealthCheck, settings
 import jaxopt_notes as jn
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
-if jax.__version_info__ < (0, 11):  # halves it again; later versions have no such flag
-    os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 matplotlib.use("Agg")
 
 settings.register_profile(
@@ -28,6 +25,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile with XLA's defaults")
+
+
+def pytest_configure(config):
+    """Compiling takes most of the time, so it is made as quick as it can be."""
+    if config.getoption("optimized"):
+        return
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # later versions have no such flag
+        os.environ["XLA_FLAGS"] = (
+            f"{os.getenv('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,15 @@ RECIPES = {
     "adabelief": {},
     "yogi": {},
     "lion": {},
+    "nadamw": {},
+    "adan": {},
+    "adafactor": {},
+    "lamb": {},
+    "lars": {},
+    "novograd": {},
+    "ademamix": {},
+    "adopt": {},
+    "prodigy": {},
 }
 BLOCK = [(384, 1152), (1152,), (384, 384), (384, 1536), (1536,), (1536, 384), *[(384,)] * 6]
 TREES = {
@@ -75,7 +84,8 @@ class Stepper:
 
 def both(name, params, grads):
     """Our recipe and optax's."""
-    recipes = (getattr(library, name)(1e-3, **RECIPES[name]) for library in (jn, optax))
+    libraries = jn, optax if hasattr(optax, name) else optax.contrib
+    recipes = (getattr(library, name)(1e-3, **RECIPES[name]) for library in libraries)
     return [Stepper(recipe, params, grads) for recipe in recipes]
 
 
@@ -86,7 +96,7 @@ def main(names):
         table(title, "Recipe", "Step", *columns, "Compile", *columns, "State + temporary", "optax")
         for name in names:
             ours, peer = both(name, params, grads)
-            compiles = cold_race(ours.compile, peer.compile)
+            compiles = cold_race(ours.compile, peer.compile, rounds=1)
             steps = race(ours.step, peer.step, rounds=11)
             row(name, *versus(*steps), *versus(*compiles), ours.memory(), peer.memory())
 
@@ -94,7 +104,7 @@ def main(names):
     for title, shapes in {"4 small leaves": [(64, 32), (32,), (32, 10), (10,)], **TREES}.items():
         trees = random_tree(shapes, 0), random_tree(shapes, 1)
         steps = [stepper.eager_step for stepper in both("adam", *trees)]
-        row(title, *versus(*race(*steps)), *versus(*cold_race(*steps)))
+        row(title, *versus(*race(*steps)), *versus(*cold_race(*steps, rounds=1)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes.curvature.probing import GROWTH, MOST_STEPS, Ray, Sample, Sampler, probe
-from jaxopt_notes.curvature.tolerances import DRIFT, ONE_SIDED, PROBE_MARGIN, VISIBLE, Tolerances
+from jaxopt_notes.curvature.tolerances import (
+    DRIFT,
+    ONE_SIDED,
+    PROBE_MARGIN,
+    REMAINING_STEPS,
+    VISIBLE,
+    Tolerances,
+)
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
 # The directions that are probed. The last two need a history.
@@ -74,7 +81,9 @@ def certify(
     if history is not None:
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
-    short = (abs(step) <= tolerances.step * sizes).all()
+    # Only a variable that may be on its way to 0 is measured by how far it has come.
+    may_vanish = abs(here.x) <= REMAINING_STEPS * abs(step)
+    short = (abs(step) <= tolerances.step * jnp.where(may_vanish, sizes, abs(here.x))).all()
     if history is None:  # an offset makes any step look short, but cannot hide what it gains
         short &= ~_is_visible(here, decrease, resolution)
     invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)

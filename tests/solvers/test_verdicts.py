@@ -174,6 +174,16 @@ def test_a_regression_of_least_absolute_deviations_goes_on_through_its_kinks(flo
     assert found.status in (Status.STALLED, Status.SUCCESS)
 
 
+@pytest.mark.parametrize("method", [jn.bfgs(), jn.lbfgs()], ids=["bfgs", "lbfgs"])
+def test_a_variable_that_ends_far_below_its_start_still_needs_its_digits(method, dtype):
+    def brown(x):
+        return (x[0] - 1e6) ** 2 + (x[1] - 2e-6) ** 2 + (x[0] * x[1] - 2) ** 2
+
+    found = jn.minimize(brown, [1, 1], method, polish=False)
+    assert found.success
+    np.testing.assert_allclose(found.params, [1e6, 2e-6], rtol=1.5e-8 if dtype is np.float64 else 2e-5)
+
+
 def test_both_sides_of_a_kink_are_tried():
     def f(w):
         return w**2 + 1 - 6 * jax.nn.relu(-w)
