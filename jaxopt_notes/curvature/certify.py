@@ -9,6 +9,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes.curvature.probing import GROWTH, MOST_STEPS, Ray, Sample, Sampler, probe
 from jaxopt_notes.curvature.tolerances import (
     DRIFT,
+    FAR,
     ONE_SIDED,
     PROBE_MARGIN,
     REMAINING_STEPS,
@@ -120,7 +121,7 @@ def certify(
         resolution=resolution,
         quadratic=quadratic,
         way_down=way_down,
-        one_sided=_is_one_sided(rays, ways, sizes),
+        one_sided=_is_one_sided(rays, ways, sizes, model.scales),
         saturated=saturated,
         model=model,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
@@ -221,13 +222,17 @@ def _is_saturated(rays: Ray, first_slopes: jax.Array) -> jax.Array:
     return (steps > 0).any() & ((steps < MOST_STEPS).any() | first_slopes.any())
 
 
-def _is_one_sided(rays: Ray, ways: jax.Array, sizes: jax.Array) -> jax.Array:
+def _is_one_sided(rays: Ray, ways: jax.Array, sizes: jax.Array, scales: jax.Array) -> jax.Array:
     """Whether f stays level much longer on one side, and for more than a few roundings of x."""
     forward, backward = rays.level_steps.T
     comparable = (~jnp.isnan(rays.slope) & (rays.length == 0)).all(1)  # neither bent nor falling
     growth = GROWTH ** jnp.maximum(forward, backward).astype(ways.dtype)
     far = (abs(ways) * growth[:, None] > DRIFT * sizes).any(1)
-    return (comparable & far & (abs(forward - backward) >= ONE_SIDED)).any()
+    # Where both sides stay level far beyond the run, as along a symmetry, rounding has ended them.
+    fewest, scales = jnp.minimum(forward, backward).astype(ways.dtype), trees.nonzero(scales)
+    reach = (abs(ways) / scales).max(1) * GROWTH ** (fewest - 1)
+    near = (fewest == 0) | (reach <= FAR * (sizes / scales).max())
+    return (comparable & far & near & (abs(forward - backward) >= ONE_SIDED)).any()
 
 
 def _way_down(

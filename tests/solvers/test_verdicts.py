@@ -181,7 +181,9 @@ def test_a_variable_that_ends_far_below_its_start_still_needs_its_digits(method,
 
     found = jn.minimize(brown, [1, 1], method, polish=False)
     assert found.success
-    np.testing.assert_allclose(found.params, [1e6, 2e-6], rtol=1.5e-8 if dtype is np.float64 else 2e-5)
+    np.testing.assert_allclose(
+        found.params, [1e6, 2e-6], rtol=1.5e-8 if dtype is np.float64 else 2e-5
+    )
 
 
 def test_both_sides_of_a_kink_are_tried():
