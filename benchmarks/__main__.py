@@ -12,6 +12,7 @@ SUITES = (
     "scaling",
     "diagnosis",
     "losses",
+    "corners",
     "curvature",
     "spectra",
     "pretrained",
