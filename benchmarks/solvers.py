@@ -59,7 +59,7 @@ def optimistix_solver(entry, solver):
     return solve
 
 
-def jaxopt_solver(solver, **settings):
+def jaxopt_solver(solver, /, **settings):
     return lambda f, x, tolerance: solver(f, tol=tolerance, maxiter=2000, **settings).run(x).params
 
 

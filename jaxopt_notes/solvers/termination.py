@@ -121,7 +121,7 @@ def _is_endless_valley(
     """A valley that leads to infinity looks like a symmetry, except that the run followed it."""
     model, history = certificate.model, progress.history
     singular = model.singular & is_dense(here.x.size, STEP)  # iteration cannot tell
-    unimportant = progress.travel <= model.scales * here.noise**0.5
+    unimportant = (progress.travel <= model.scales * here.noise**0.5) & ~certificate.quadratic
     far = abs(history.start.x) < tolerances.half_digits * abs(here.x)
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
     # Or one leap took a variable to where its whole way is next to nothing to f.

@@ -15,7 +15,8 @@ from jaxopt_notes.transforms.value import piece
 
 _Share = Annotated[Any, checks.Range(0, 1, "()")]
 _MOST_TRIALS, _TRIALS_FOR_A_FLAT_SLOPE = 40, 3
-_STEADY = 0.1
+_TIGHT = 0.5  # below this c₂, a method relies on the flat slope that it asks for
+_STEADY = 0.1  # of a slope, from one trial to a shorter one
 HALVINGS = 30
 
 
@@ -87,7 +88,7 @@ def _bracketing(
         across = (trial.slope > 0) & there.finite & (trials >= _TRIALS_FOR_A_FLAT_SLOPE)
         level = (low.t == 0) & (abs(trial.value - low.value) <= here.noise)
         jumps = abs(trial.slope - high.slope) <= _STEADY * trial.slope  # a smooth one would fall
-        across &= good | (level & jumps)
+        across &= (good & (c2 > _TIGHT)) | (level & jumps)
         flat = ~(abs(trial.slope) > -c2 * start.slope)
         done = (last & ~at_corner) | across | (good & (bent | at_corner | flat))
         short = good & (trial.slope < 0)
