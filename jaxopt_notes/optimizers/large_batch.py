@@ -24,7 +24,7 @@ from jaxopt_notes.transforms.settings import (
     Real,
     checked,
 )
-from jaxopt_notes.transforms.value import Transformation, piece, rule_of
+from jaxopt_notes.transforms.value import Link, Transformation, piece, rule_of
 
 
 @checked
@@ -81,15 +81,20 @@ def lars(
 
 
 @piece(LAYERWISE)
-def layer_norms(decay: Decay, eps: NonNegative, eps_root: NonNegative) -> Rule:
-    """The root of a moving average of each leaf's ‖g‖², which starts at the first."""
+def layer_norms(decay: Decay, eps: NonNegative, eps_root: NonNegative) -> Link:
+    """The root of a moving average of each leaf's ‖g‖², which starts at the first.
+
+    A norm that overflows makes the output infinite for that step alone.
+    """
+
+    def square(g: jax.Array, _: Any) -> jax.Array:
+        return jnp.minimum(abs_square(g).sum(), jnp.finfo(g.dtype).max / 2)
+
+    def spread(norm: jax.Array, g: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(jnp.where(jnp.isinf(abs_square(g).sum()), jnp.inf, norm), g.shape)
+
     average = t.timed(lambda step: t.momentum(Forgetting(jnp.where(step == 0, 1, decay.rest))))
-    norms = t.in_space(
-        t.chain(average, t.root(eps, eps_root)),
-        lambda g, _: abs_square(g).sum(),
-        lambda norm, g: jnp.broadcast_to(norm, g.shape),
-    )
-    return rule_of(norms)._replace(role=Role.SQUARING)
+    return t.in_space(t.chain(average, t.root(eps, eps_root)), square, spread)
 
 
 @checked

@@ -145,13 +145,14 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
         return join(**dict(zip(rules, outputs, strict=True))) if takes_names else join(*outputs)
 
     def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
-        outputs, new, updates = {}, {}, squarable(updates, rules.values())
+        outputs, new = {}, {}
         for index, (name, rule) in enumerate(rules.items()):
             is_divisor = join is operator.truediv and index == 1
             run = (
                 _held(rule) if is_divisor and isinstance(extra.get("probe"), Probe) else rule.update
             )
-            outputs[name], new[name] = run(updates, state[name], params, **extra)
+            given = squarable(updates, rules.values(), Role.SQUARING in rule.role)
+            outputs[name], new[name] = run(given, state[name], params, **extra)
         return each(joined, *outputs.values()), new
 
     whole = together(rules, update)

@@ -224,10 +224,11 @@ def when(due: jax.Array, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     return yes() if due else no()
 
 
-def squarable(updates: Tree, rules: Iterable[Rule]) -> Tree:
+def squarable(updates: Tree, rules: Iterable[Rule], shows_infinity: bool = True) -> Tree:
     """The input for some branches. If one of them squares it, none sees a number that overflows.
 
-    A second moment would stay infinite, and its parameter would never move again.
+    A second moment would stay infinite, and its parameter would never move again. An infinite
+    gradient becomes NaN; if it does so for one branch alone, XLA needs no copy of the gradient.
     """
 
     def limited(x: Any) -> Any:
@@ -236,7 +237,8 @@ def squarable(updates: Tree, rules: Iterable[Rule]) -> Tree:
         if trees.is_complex(x):
             return jax.lax.complex(limited(x.real), limited(x.imag))
         limit = x.dtype.type(float(jnp.finfo(x.dtype).max) ** 0.5 / 16)
-        return jax.lax.clamp(-limit, x, limit) + 0 * x  # an infinite gradient still shows
+        within = jax.lax.clamp(-limit, x, limit)
+        return within + 0 * x if shows_infinity else within
 
     return each(limited, updates) if Role.SQUARING in role_of(rules) else updates
 

@@ -174,3 +174,5 @@ def test_a_parameter_moves_on_after_a_gradient_whose_square_overflows(name):
     steps, _ = outputs(getattr(jn, name)(0.1), gradients)
     assert np.isfinite(steps).all()
     assert abs(steps[-1, 0, 0]) > 1e-3
+    gradients[1, 0, 0] = np.inf
+    assert np.isnan(outputs(getattr(jn, name)(0.1), gradients)[0][1, 0, 0])
