@@ -56,10 +56,16 @@ class Domain(NamedTuple):
 
     @lenient
     def __call__(self, name: str, x: Any) -> Any:
+        factor = self.factor(name, x)
+        return x * factor if trees.is_traced(x) else x
+
+    @lenient
+    def factor(self, name: str, x: Any) -> Any:
+        """1 where a traced ``x`` is valid, and else NaN."""
         if trees.is_traced(x):
-            return x * jnp.where(self.holds(trees.widen(x)), 1.0, jnp.nan)
+            return jnp.where(self.holds(trees.widen(x)), 1.0, jnp.nan)
         self.require(name, x)
-        return x
+        return 1.0
 
     def require(self, name: str, x: Any) -> None:
         values = np.asarray(x)

@@ -1,5 +1,8 @@
 """Negative log-likelihoods. Classes lie along the last axis, and 0·log 0 is 0."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -192,12 +195,12 @@ def soft_cross_entropy(
     0.6931472
     """
     logits, targets = _distributions(logits=logits, targets=targets)
-    inputs = [logits, DISTRIBUTIONS("targets", targets)]
-    return reduced(_soft_cross_entropy, inputs, weights, reduction)
+    inputs, valid = _checked_rows(DISTRIBUTIONS, weights, targets=targets)
+    return reduced(_soft_cross_entropy, [logits, *inputs], weights, reduction, valid=valid)
 
 
-def _soft_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return -product(targets, log_softmax(logits)).sum(-1)
+def _soft_cross_entropy(logits: jax.Array, targets: jax.Array, valid: list[Any]) -> jax.Array:
+    return -_row_sums(product(targets, log_softmax(logits)), valid)
 
 
 def kl(
@@ -215,18 +218,34 @@ def kl(
     """
     p, q = _distributions(p=p, q=q)
     domain = _inputs.LOG_DISTRIBUTIONS if log else DISTRIBUTIONS
-    return reduced(
-        _kl_of_logs if log else _kl, [domain("p", p), domain("q", q)], weights, reduction
-    )
+    inputs, valid = _checked_rows(domain, weights, p=p, q=q)
+    return reduced(_kl_of_logs if log else _kl, inputs, weights, reduction, valid=valid)
 
 
-def _kl(p: jax.Array, q: jax.Array) -> jax.Array:
+def _kl(p: jax.Array, q: jax.Array, valid: list[Any]) -> jax.Array:
     present = step(p)
-    return (p * (jnp.log(p + (1 - present)) - jnp.log(q * present + (1 - present)))).sum(-1)
+    logs = jnp.log(p + (1 - present)) - jnp.log(q * present + (1 - present))
+    return _row_sums(p * logs, valid)
 
 
-def _kl_of_logs(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
-    return (jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q)).sum(-1)
+def _kl_of_logs(log_p: jax.Array, log_q: jax.Array, valid: list[Any]) -> jax.Array:
+    return _row_sums(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q), valid)
+
+
+def _checked_rows(
+    domain: _inputs.Domain, weights: ArrayLike, **named: ArrayLike
+) -> tuple[list[ArrayLike], list[Any]]:
+    """The arrays, and factors that make the loss of a bad row NaN, which saves a pass over them.
+
+    With weights the rows themselves become NaN, so that those of weight 0 can be excused.
+    """
+    if weights is not None:
+        return [domain(name, x) for name, x in named.items()], []
+    return [*named.values()], [domain.factor(name, x) for name, x in named.items()]
+
+
+def _row_sums(terms: jax.Array, valid: list[Any]) -> jax.Array:
+    return terms.sum(-1) * math.prod(valid, start=jnp.ones(1, terms.dtype))[..., 0]
 
 
 def _distributions(**named: ArrayLike) -> list[ArrayLike]:
