@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-optimized lint docs notebooks bench accelerator
+.PHONY: demo test test-slow test-optimized lint docs notebooks bench accelerator
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/escape_a_saddle.py
 
 test: .venv/test.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/test.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 # The tests whose results hang on rounding, with the compiler settings that users have.
 DELICATE := tests/losses/test_values.py tests/optimizers tests/transforms/test_compression.py \

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,19 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+SLOW = re.compile(
+    r"tests/(test_(inputs|examples|accelerators)|transforms/test_contract"
+    r"|solvers/test_(?!fitting|roots)|curvature/test_(?!operators|eigenpairs)"
+    r"|training/test_(?!fit|monitoring|frozen|bounds))"
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.match(item.nodeid):
+            item.add_marker("slow")
 
 
 def pytest_addoption(parser):

@@ -65,7 +65,7 @@ def loosest(solve, good):
 
 
 def published():
-    columns = "Warm", "SLSQP", "speed-up", "Cold", "SLSQP"
+    columns = "Under jit", "SLSQP", "speed-up", "Eager", "Cold", "SLSQP"
     table("Hock–Schittkowski problems", "Problem", *columns)
     ratios = []
     for number, problem in PROBLEMS.items():
@@ -74,10 +74,11 @@ def published():
         cold = seconds(mine), seconds(functools.partial(peer, 1e-6))
         assert solved(problem, mine().params)
         tolerance = loosest(peer, functools.partial(solved, problem))
-        warm = race(mine, functools.partial(peer, tolerance), rounds=5)
-        ratios.append(warm[1] / warm[0])
-        row(number, *versus(*warm), *map(duration, cold))
-    row("Geometric mean", "", "", f"{gmean(ratios):.2f}×", "", "")
+        jitted = functools.partial(jax.jit(functools.partial(ours, problem)), x0)
+        warm, other, eager = race(jitted, functools.partial(peer, tolerance), mine, rounds=5)
+        ratios.append([other / warm, other / eager])
+        row(number, *versus(warm, other), *map(duration, [eager, *cold]))
+    row("Geometric mean", "", "", *(f"{x:.2f}×" for x in gmean(ratios)), "", "")
 
 
 def trust_constr(problem, x0):

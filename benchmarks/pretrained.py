@@ -1,7 +1,8 @@
 """Hessian analysis of pretrained models: its memory, and the top five against PyHessian's.
 
-Each measurement has a process of its own. Memory is the peak beyond that of one product with a
-vector that is already there, over the parameters' bytes. Arguments, if any, name the models.
+Each measurement has a process of its own. Memory is the process's peak over the parameters' bytes,
+less what one plain product takes beside its input and its output.
+Arguments, if any, name the models.
 """
 
 import ctypes
@@ -91,12 +92,11 @@ def memories(name):
     job = in_jax(name)
     H, size = jn.hessian(*job), sum(x.nbytes for x in jax.tree.leaves(job[1]))
     product = jax.jit(lambda w, v: jax.jvp(jax.grad(lambda w: job[0](w, job[2])), (w,), (v,))[1])
-    activations = product.lower(job[1], job[1]).compile().memory_analysis().temp_size_in_bytes
-    (
-        H.eigenpairs(2, max_products=2),
-        H.density(2, 1),
-        jn.classify(*job, max_products=2, gradient_tolerance=0),
-    )  # compiling
+    jax.block_until_ready(product(job[1], job[1]))  # this and the next three calls compile
+    H.eigenpairs(2, max_products=2)
+    H.density(2, 1)
+    jn.classify(*job, max_products=2, gradient_tolerance=0)
+    activations = peak_of(lambda: product(job[1], job[1]))[0] - size
     calls = {
         "top": lambda: H.eigenpairs(1),
         "smallest": lambda: H.eigenpairs(1, "smallest"),

@@ -15,6 +15,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _UNTHREADED = 8000  # numbers, up to which OpenBLAS factorizes on one thread
+_SMALL_PROBLEM = 1_000_000  # numbers, in the parameters and the data
 _LONGEST_IN_PANELS = 360  # rows; beyond that, LAPACK's own blocks gain more than its threads cost
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
@@ -34,9 +35,11 @@ def has_free_loops() -> bool:
 def options_for_many_kernels(arguments: Any) -> tuple[tuple[str, Any], ...]:
     """A solver has hundreds of small kernels, which the older emitters compile in half the time.
 
-    JAX 0.11 has no such choice, and a program inside a user's transformation cannot have options.
+    For a large model they take twice as long instead. JAX 0.11 has no such choice, and a program
+    inside a user's transformation cannot have options.
     """
-    if not is_in_use() or jax.__version_info__ >= (0, 11):
+    size = sum(x.size for x in jax.tree.leaves(arguments) if trees.is_array(x))
+    if not is_in_use() or jax.__version_info__ >= (0, 11) or size > _SMALL_PROBLEM:
         return ()
     is_nested = trees.is_traced((arguments, jax.lax.create_token()))
     return () if is_nested else (("xla_cpu_use_fusion_emitters", False),)

@@ -10,7 +10,7 @@ from jaxopt_notes._core import trees
 from jaxopt_notes._core.boxes import boxed_like, unboxed
 from jaxopt_notes._core.trees import Tree, each
 from jaxopt_notes.transforms.averaging import Average
-from jaxopt_notes.transforms.packing import Layout, Packed
+from jaxopt_notes.transforms.packing import Packed, Packing
 from jaxopt_notes.transforms.rules import Offset, apply_updates, nodes_in
 from jaxopt_notes.transforms.switching import Phases
 
@@ -60,7 +60,7 @@ def _offsets(state: Any, params: Tree) -> Tree:
 
 def _offsets_in(node: Any, params: Tree) -> Tree:
     if isinstance(node, Packed):
-        layout = Layout(params, node.sharded)
+        layout = Packing(params, node.sharded)
         return layout.unpack(_offsets(node.inner, layout.pack(params)))
     if isinstance(node, Phases):
         zeros = each(jnp.zeros_like, params)

@@ -32,7 +32,7 @@ class Packed(NamedTuple):
     sharded: dict[str, tuple[()]]
 
 
-class Layout:
+class Packing:
     """Which leaves of a tree are joined, and in what order. Equal shapes lie side by side."""
 
     def __init__(self, tree: Tree, sharded: Collection[str]) -> None:
@@ -147,14 +147,14 @@ def packed(optimizer: Link) -> Rule:
 
     def init(params: Tree) -> Packed:
         sharded = _sharded(params)
-        layout = Layout(params, sharded)
+        layout = Packing(params, sharded)
         check(layout.kinds())
         return Packed(inner.init(layout.pack(params)), sharded)
 
     def update(updates: Tree, state: Packed, params: Tree, **extra: Any) -> tuple[Tree, Packed]:
         if not isinstance(state, Packed):
             raise ValueError("this is not the state of a packed optimizer")
-        layout = Layout(updates if params is None else params, state.sharded)
+        layout = Packing(updates if params is None else params, state.sharded)
         params = None if params is None else layout.pack(params)
         bundle, new = inner.update(
             layout.pack(updates), state.inner, params, **without_names(extra)
@@ -173,7 +173,7 @@ def packed_if_faster(optimizer: Link, params: Tree) -> Link:
     It pays for many small leaves with several memories, and most of all in the time to compile.
     """
     arrays = trees.each(trees.widen, trees.float_arrays(params))
-    layout = Layout(arrays, _sharded(arrays))
+    layout = Packing(arrays, _sharded(arrays))
     sizes = [math.prod(layout.shapes[i]) for group in layout.groups.values() for i in group]
     if len(sizes) < _FEWEST_IN_A_LOOP:
         return optimizer
@@ -183,7 +183,7 @@ def packed_if_faster(optimizer: Link, params: Tree) -> Link:
 @compiled
 def unpacked(state: Packed, params: Tree) -> Any:
     """The state that the optimizer would have had without ``packed``."""
-    layout = Layout(trees.each(trees.widen, params), state.sharded)
+    layout = Packing(trees.each(trees.widen, params), state.sharded)
 
     def is_bundle(node: Any) -> bool:
         return isinstance(node, Bundle)
