@@ -46,9 +46,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Compiling takes most of the time, so it is made as quick as it can be."""
-    if config.getoption("optimized"):
-        return
+    if not config.getoption("optimized"):
+        compile_quickly()
+
+
+def compile_quickly():
+    """Compiling takes most of the time. A subprocess that must round alike calls this too."""
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version_info__ < (0, 11):  # later versions have no such flag
         os.environ["XLA_FLAGS"] = (

@@ -22,7 +22,7 @@ from tests.training.line import START, TRAIN, VALIDATION, loss, resumable, strea
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
-import conftest
+import conftest; conftest.compile_quickly()
 from tests.training.line import resumable
 
 def kill_before_the_third_save_is_complete(event, args):
@@ -251,7 +251,7 @@ def test_a_url_reaches_orbax_as_it_is(tmp_path, monkeypatch):
 
 LONG_RUN = """
 import sys
-import conftest
+import conftest; conftest.compile_quickly()
 from tests.training.line import resumable
 
 def report(run):
