@@ -15,6 +15,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _UNTHREADED = 8000  # numbers, up to which OpenBLAS factorizes on one thread
+_WIDEST_PANEL = 31  # it starts threads for a triangular system of 32 × 32
 _SMALL_PROBLEM = 1_000_000  # numbers, in the parameters and the data
 _LONGEST_IN_PANELS = 360  # rows; beyond that, LAPACK's own blocks gain more than its threads cost
 _CONVOLUTION = core.primitives.conv_general_dilated_p
@@ -73,7 +74,7 @@ def orthonormalized(matrix: jax.Array) -> jax.Array:
     size = len(matrix)
     if not is_in_use() or not _UNTHREADED < size * size <= _LONGEST_IN_PANELS**2:
         return jnp.linalg.qr(matrix)[0]
-    panels = -(-size // min(_UNTHREADED // size, 32))
+    panels = -(-size // min(_UNTHREADED // size, _WIDEST_PANEL))
     width = -(-size // panels)
     unit = jnp.eye(size, width, dtype=matrix.dtype)
 

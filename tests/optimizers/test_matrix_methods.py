@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_notes as jn
+from jaxopt_notes._core.xla_cpu import orthonormalized
 from tests.helpers import outputs, random_tree, train
 
 Axes = optax.contrib.MuonDimensionNumbers
@@ -48,6 +49,15 @@ def test_soap_follows_the_paper(shape, sides, unit, float64):
     optimizer = jn.soap(0.1, 0.9, 0.8, 1e-3, 0.2, precondition_frequency=3, max_precond_dim=4)
     ours, _ = train(optimizer, w, np.array(gradients))
     np.testing.assert_allclose(ours, soap_of_the_paper(w, gradients, sides), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(90, 1j), (128, 0), (256, 0)])
+def test_bases_found_by_panels_are_those_of_lapack_at_any_rank(size, unit, float64):
+    real, imaginary = np.random.default_rng(0).standard_normal((2, size, size))
+    matrix = real + unit * imaginary
+    np.testing.assert_allclose(orthonormalized(matrix), np.linalg.qr(matrix)[0], atol=1e-10)
+    basis = orthonormalized(matrix * (np.arange(size) < 5))
+    np.testing.assert_allclose(basis.T.conj() @ basis, np.eye(size), atol=1e-12)
 
 
 def test_soap_is_adamw_on_leaves_without_a_basis():
