@@ -15,13 +15,14 @@ from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature.tolerances import Tolerances
+from jaxopt_notes.linalg.dense import STEP, is_dense
 from jaxopt_notes.solvers import loop
 from jaxopt_notes.solvers.bounds import bounded
 from jaxopt_notes.solvers.constrained.constraints import Constraint, Constraints, Given
 from jaxopt_notes.solvers.methods.recipes import LBFGS
-from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, traced_method
+from jaxopt_notes.solvers.minimize import MAX_STEPS, options, run, solved, traced_method
 from jaxopt_notes.solvers.regions import Box, Region
-from jaxopt_notes.solvers.result import Multipliers, Result, whole
+from jaxopt_notes.solvers.result import Multipliers, Result
 from jaxopt_notes.solvers.surface import Surface
 from jaxopt_notes.transforms.value import Link
 
@@ -91,11 +92,12 @@ def _dual_value(
     return jnp.where(found.success, found.value, failure)
 
 
-def _relaxed(constraints: Constraints, y: jax.Array) -> Result:
-    """By the solver loop alone, since an outer one holds several copies of this."""
+def _relaxed(constraints: Constraints, y: jax.Array, by_shortcut: bool = False) -> Result:
+    """By the shortcut or the loop and never both, since an outer loop holds several copies."""
     objective = constraints.objective
     surface = Surface(lambda x: constraints.lagrangian(x, y), region=constraints.region)
-    chosen = options(objective, MAX_STEPS, None, True, False)._replace(equilibrate=True)
+    chosen = options(objective, MAX_STEPS, None, True, False)
+    chosen = chosen._replace(equilibrate=True, shortcut=by_shortcut, rounds=not by_shortcut)
     x, found = run(objective, surface, LBFGS, chosen)
     return replace(found, params=x, multipliers=None, active=None)
 
@@ -135,7 +137,8 @@ def dual_ascent(
     traced = given.traced(objective)
     if method is not None:
         method = traced_method(method, jax.eval_shape(_no_multipliers, objective, traced))
-    return whole(objective, _dual_ascent(objective, region, traced, method or LBFGS, chosen))
+    chosen = chosen._replace(shortcut=is_dense(objective.size, STEP))
+    return solved(_dual_ascent, objective, region, traced, method or LBFGS, chosen=chosen)
 
 
 def _no_multipliers(objective: Objective, given: Objective | None) -> jax.Array:
@@ -151,7 +154,9 @@ def _dual_ascent(
     chosen: loop.Options,
 ) -> Result:
     constraints, x0 = Constraints.of(objective, region, given), objective.point
-    relaxed = jax.jit(partial(_relaxed, constraints))  # so that its many uses share one trace
+    # The stage is that of the inner problem. Under jit, its many uses share one trace.
+    relaxed = jax.jit(partial(_relaxed, constraints, by_shortcut=not chosen.rounds))
+    chosen = chosen._replace(shortcut=False, rounds=True, mend=False)
 
     def negative(y: jax.Array) -> jax.Array:
         found = relaxed(y)
