@@ -83,7 +83,7 @@ def certify(
         exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
     sizes = abs(here.x) if history is None else history.sizes(here.x)
     # Only a variable that may be on its way to 0 is measured by how far it has come.
-    may_vanish = abs(here.x) <= REMAINING_STEPS * abs(step)
+    may_vanish = model.singular | (abs(here.x) <= REMAINING_STEPS * abs(step))
     short = (abs(step) <= tolerances.step * jnp.where(may_vanish, sizes, abs(here.x))).all()
     if history is None:  # an offset makes any step look short, but cannot hide what it gains
         short &= ~_is_visible(here, decrease, resolution)
@@ -121,7 +121,7 @@ def certify(
         resolution=resolution,
         quadratic=quadratic,
         way_down=way_down,
-        one_sided=_is_one_sided(rays, ways, sizes, model.scales),
+        one_sided=_is_one_sided(rays, ways.at[_NEWTON].multiply(~wanders), sizes, model.scales),
         saturated=saturated,
         model=model,
         evaluations=rays.evaluations.sum(dtype=jnp.int32),
