@@ -13,7 +13,6 @@ from jaxopt_notes.curvature.tolerances import (
     ONE_SIDED,
     PROBE_MARGIN,
     REMAINING_STEPS,
-    VISIBLE,
     Tolerances,
 )
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
@@ -86,14 +85,12 @@ def certify(
     may_vanish = model.singular | (abs(here.x) <= REMAINING_STEPS * abs(step))
     short = (abs(step) <= tolerances.step * jnp.where(may_vanish, sizes, abs(here.x))).all()
     if history is None:  # an offset makes any step look short, but cannot hide what it gains
-        short &= ~_is_visible(here, decrease, resolution)
+        short &= ~tolerances.is_visible(decrease, here.value, resolution)
     invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)
-    # An indefinite Hessian has no natural scales, and in poor ones the step can miss a slope.
-    explained = PROBE_MARGIN * decrease + resolution
-    reliable = model.reliable & (model.coordinate_decrease <= explained + here.noise)
+    reliable = model.reliable & ~_misses_a_slope(here, system, model, decrease, tolerances)
     candidate = reliable & (exact | short | invisible)
 
-    level = _level(here, explained, model, tolerances, smooth)
+    level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
     stretch = jnp.sqrt(level) * jnp.where(free_decrease > 0, jax.lax.rsqrt(free_decrease), 0)
     directions = _directions(system, model, stretch, level, tolerances)
     if history is not None:
@@ -128,10 +125,20 @@ def certify(
     )
 
 
-def _is_visible(here: Sample, decrease: jax.Array, resolution: jax.Array) -> jax.Array:
-    """Whether the decrease shows in the leading digits of f, unless that is on its way to 0."""
-    value = abs(here.value)
-    return (decrease > VISIBLE * value + resolution) & (decrease < value / 4)
+def _misses_a_slope(
+    here: Sample, system: NewtonSystem, model: Newton, decrease: jax.Array, tolerances: Tolerances
+) -> jax.Array:
+    """Whether a modest move of one variable alone gains far more than the step.
+
+    An indefinite Hessian has no natural scales, and in poor ones that can happen. A variable may be
+    near 0 by accident, so a slope that no error in x explains is followed much farther.
+    """
+    slopes, sizes, alone = abs(system.gradient), abs(system.point), model.coordinate_steps
+    is_explained = slopes <= tolerances.step * model.sensitivity
+    reach = jnp.where(is_explained, REMAINING_STEPS, 1 / tolerances.half_digits) * sizes
+    gain = jnp.where(alone < reach, alone * slopes, 0).max() / 2
+    by_rounding = (tolerances.noise * sizes) @ (tolerances.noise * model.sensitivity)
+    return gain > PROBE_MARGIN * decrease + by_rounding + here.noise
 
 
 def _is_invisible(

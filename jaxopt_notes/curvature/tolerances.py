@@ -31,7 +31,7 @@ ONE_SIDED = 3
 """By how many of a probe's steps f must stay level for longer on one side: 64 times as far."""
 
 VISIBLE = 1e-3
-"""Of f: a point given to six digits does not leave the third digit of its value wrong."""
+"""Of f: a change in its third digit, which a variable that matters can make."""
 
 DRIFT = 0.01
 """Of a variable's travel: no run that converges covers this much without lowering f."""
@@ -125,6 +125,14 @@ class Tolerances(NamedTuple):
     def conflict(self) -> float:
         """In allowed violations: one that losing a quarter of the digits would not explain."""
         return self.eps**-0.25
+
+    def is_visible(self, change: jax.Array, value: jax.Array, rounding: jax.Array) -> jax.Array:
+        """Whether a change of f shows in its leading digits, unless it takes f all the way to 0.
+
+        A point that is right to six digits does not leave the third digit of its value wrong.
+        """
+        least = self.step**0.5 * abs(value) + rounding
+        return (change > least) & (abs(value) - change > least)
 
     def zero_eigenvalue(self, scale: jax.Array, asymmetry: jax.Array) -> jax.Array:
         """The size below which one may be rounding error, or the noise that asymmetry reveals."""

@@ -43,7 +43,7 @@ class Newton(NamedTuple):
     reliable: jax.Array  # whether the step is about right
     singular: jax.Array  # whether some curvature may be lost in rounding
     singular_decrease: jax.Array  # the part of its decrease from there, which may be far too little
-    coordinate_decrease: jax.Array  # the most that a modest step in one variable alone gains
+    coordinate_steps: jax.Array  # |gᵢ / Hᵢᵢ|, for each variable alone; 0 by products
     curves_down: jax.Array
     lowest: jax.Array  # a direction of least curvature, of length 1 in the scaled variables
     scales: jax.Array  # about 1 / √Hᵢᵢ, and 0 for a row of zeros
@@ -65,8 +65,6 @@ def _by_matrix(system: NewtonSystem, eps: float) -> Newton:
     mix = jnp.where(modes.values <= jnp.maximum(modes.values[0], -zero), irregular(matrix[0]), 0)
     step, flat = -modes.solve_unsigned(system.gradient), abs(modes.values) <= zero
     slopes = flat * (modes.vectors @ system.gradient)
-    alone = abs(system.gradient / jnp.diag(matrix))
-    modest = jnp.where(alone < 4 * abs(system.point), alone, 0)
     return Newton(
         step=step,
         damped=-modes._replace(rounding=eps ** (1 / 3)).solve_unsigned(system.gradient),
@@ -74,7 +72,7 @@ def _by_matrix(system: NewtonSystem, eps: float) -> Newton:
         reliable=jnp.isfinite(step).all(),
         singular=flat.sum() > (~used).sum(),
         singular_decrease=slopes @ (slopes / jnp.maximum(abs(modes.values), modes.rounding)) / 2,
-        coordinate_decrease=(modest * abs(system.gradient)).max() / 2,
+        coordinate_steps=abs(system.gradient / jnp.diag(matrix)),
         curves_down=modes.values[0] < -zero,
         lowest=used * (mix / abs(mix).max() @ modes.vectors),
         scales=used * modes.scales,
@@ -156,7 +154,7 @@ def _by_products(system: NewtonSystem, eps: float, purpose: Purpose) -> Newton:
         reliable=finite & (trees.norm(found.residual[0]) <= 0.1 * trees.norm(gradient)),
         singular=jnp.array(True),
         singular_decrease=jnp.zeros_like(found.bend[0]),
-        coordinate_decrease=jnp.zeros_like(found.bend[0]),
+        coordinate_steps=jnp.zeros_like(gradient),
         curves_down=found.curvature[-1] < -ROUNDING * eps * found.scale.max(),
         lowest=scales * lowest / trees.nonzero(trees.norm(lowest)),
         scales=jnp.where(lengths > 0, scales * jax.lax.rsqrt(lengths), 0),

@@ -164,9 +164,12 @@ def _check(
     binding = (abs(y[:, None] * rows.jacobian) > allowed).any(1)
     mu, residual = jnp.where(rows.equal, 0, y), abs(here.gradient + y @ rows.jacobian)
     excess = jnp.where(rows.equal, abs(rows.values), jnp.maximum(rows.values, 0))
+    # An offset makes any violation look slight, but cannot hide what it is worth.
+    rounding = tolerances.rounding * abs(y) * (abs(rows.jacobian) @ abs(x))
+    is_slight = ~tolerances.is_visible(abs(y) * excess, here.value, rounding)
     conditions = {
         "stationarity": (residual, certificate.stationary & right_multipliers),
-        "primal_infeasibility": (excess, excess <= slack),
+        "primal_infeasibility": (excess, (excess <= slack) & is_slight),
         "dual_infeasibility": (jnp.maximum(-mu, 0), ~binding | (mu >= 0)),
         "complementarity": (abs(jnp.where(mu, y * rows.values, 0)), ~binding | active),
     }
