@@ -58,7 +58,7 @@ def logits(params, ids):
         return y if adapter is None else y + x @ adapter[0] @ adapter[1]
 
     def norm(name, x):
-        x = jax.nn.standardize(x, epsilon=1e-12, algorithm="stable")
+        x = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=1e-12)
         return x * base[f"{name}.LayerNorm.weight"] + base[f"{name}.LayerNorm.bias"]
 
     words, places, kinds = (

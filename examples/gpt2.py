@@ -11,7 +11,8 @@ PADDING = -1  # the label of a position after the end of a text
 
 
 def layer_norm(layer, x):
-    return jax.nn.standardize(x, epsilon=1e-5, algorithm="stable") * layer["w"] + layer["b"]
+    x = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=1e-5)
+    return x * layer["w"] + layer["b"]
 
 
 def dense(layer, x):

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import subjaxprs
 
-from jaxopt_notes._core import xla_cpu
+from jaxopt_notes._core import jaxprs, xla_cpu
 from jaxopt_notes._core.trees import Tree, is_array
 
 P = ParamSpec("P")
@@ -75,10 +74,6 @@ class _Programs:
 _programs = _Programs()
 
 
-def _equations(jaxpr: Any) -> int:
-    return len(jaxpr.eqns) + sum(map(_equations, subjaxprs(jaxpr)))
-
-
 def lenient(fn: Callable[P, R]) -> Callable[P, R]:
     """``fn``, exempt from JAX's debugging modes, which are meant for the user's own code.
 
@@ -119,7 +114,7 @@ def _program(
         jaxpr = program.trace(numbers, *passed).jaxpr.jaxpr
         if xla_cpu.convolves_slowly(jaxpr):
             program = jitted(xla_cpu.with_fast_convolutions(fn))
-        _programs.add(key, program, _equations(jaxpr))
+        _programs.add(key, program, sum(1 for _ in jaxprs.equations(jaxpr)))
     return functools.partial(program, numbers)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_notes._core import jaxprs
 from jaxopt_notes._core.forms import Captured, Constant, Operand, Program, Slot, Step
 
 Values = list[Any]
@@ -67,17 +68,10 @@ def replay(
             met = [Mean(*map(jnp.asarray, operands))]
             results = [ahead[0].of(met[0]) if ahead else operands[0]]
         else:
-            results, met = _bind(step.equation.value, operands), []
+            results, met = jaxprs.applied(step.equation.value, operands), []
         values += results
         means += met
     return [*map(read, program.outputs)], means
-
-
-def _bind(equation: Any, operands: Values) -> Values:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
 
 
 def _jit(step: Step, bodies: Sequence[_Body], operands: Values, given: Replacements) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import jaxprs, trees
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -102,8 +102,7 @@ def convolves_slowly(program: Any) -> bool:
     The backward pass of any convolution has another layout, so a training step in a loop runs 50
     to 100 times slower.
     """
-    own = (equation.primitive is _CONVOLUTION for equation in program.eqns)
-    return is_in_use() and (any(own) or any(map(convolves_slowly, core.subjaxprs(program))))
+    return is_in_use() and _CONVOLUTION.name in jaxprs.primitives(program)
 
 
 def with_fast_convolutions(fn: Callable[P, R]) -> Callable[P, R]:

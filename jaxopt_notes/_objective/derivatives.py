@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import subjaxprs
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core import checks, jaxprs, trees
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.tracing import UNSUPPORTED
 from jaxopt_notes._core.trees import Tree
@@ -48,17 +47,16 @@ def dependence(fn: Callable[..., list[Tree]], *args: Tree) -> list[set[int]]:
     return [{*sources[np.array(flags[-len(sources) :], bool)].tolist()} for flags in used]
 
 
-def _lacks_forward_mode(jaxpr: Any) -> bool:
-    """JAX leaves this primitive for a custom_vjp, and objects to it only when compiling."""
-    own = any(equation.primitive.name == "custom_lin" for equation in jaxpr.eqns)
-    return own or any(map(_lacks_forward_mode, subjaxprs(jaxpr)))
-
-
 def _linearize(fn: Callable[[Tree], Tree], x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     y, push = jax.linearize(fn, x)
-    if _lacks_forward_mode(jax.make_jaxpr(push)(x).jaxpr):
-        raise TypeError("a custom_vjp has no forward mode")
+    _check_forward_mode(push, x)
     return y, push
+
+
+def _check_forward_mode(push: Callable[[Tree], Tree], x: Tree) -> None:
+    # JAX leaves this primitive for a custom_vjp, and objects to it only when compiling.
+    if "custom_lin" in jaxprs.primitives(jax.make_jaxpr(push)(x)):
+        raise TypeError("a custom_vjp has no forward mode")
 
 
 def _rows(linear: Callable[[jax.Array], Tree], like: jax.Array, columns: int) -> Tree:
@@ -121,14 +119,17 @@ def by_forward_mode(fn: Callable[..., Tree], *args: Tree) -> Tree:
             def of_vector(x: jax.Array) -> Tree:
                 return trees.float_arrays(plain(*(dict(enumerate(primals)) | unravel(x)).values()))
 
+            def push(v: jax.Array) -> Tree:
+                return jax.jvp(of_vector, (x,), (v,))[1]
+
             try:
-                y, push = _linearize(of_vector, x)
+                _check_forward_mode(push, x)
             except UNSUPPORTED as error:
                 raise TypeError(
                     "the function has no derivatives: a while_loop rules out reverse mode, and a "
                     "custom_vjp or a callback forward mode; make the loop a scan of fixed length"
                 ) from error
-            return _rows(push, x, ravel_pytree(y)[0].size)
+            return _rows(push, x, Coordinates(jax.eval_shape(of_vector, x)).size)
 
         def change(y: jax.Array, rows: jax.Array | None) -> Any:
             if rows is None:

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import subjaxprs
 
-from jaxopt_notes._core import trees
+from jaxopt_notes._core import jaxprs, trees
 from jaxopt_notes._objective.derivatives import Function, jacobian_of, linearized
 
 Inset = Callable[[jax.Array, Any], jax.Array]
@@ -17,12 +16,7 @@ _SINGULAR = {"pow", "sqrt", "rsqrt", "cbrt", "log", "asin", "acos", "acosh", "at
 
 
 def may_need_mending(fn: Function, x: jax.Array) -> bool:
-    return _is_singular(jax.make_jaxpr(fn)(x).jaxpr)
-
-
-def _is_singular(jaxpr: Any) -> bool:
-    own = any(equation.primitive.name in _SINGULAR for equation in jaxpr.eqns)
-    return own or any(map(_is_singular, subjaxprs(jaxpr)))
+    return bool(_SINGULAR & jaxprs.primitives(jax.make_jaxpr(fn)(x)))
 
 
 def mended(fn: Function, inset: Inset = lambda x, _: x, orders: int = 2) -> Function:

@@ -30,12 +30,7 @@ from jaxopt_notes._objective.streams import as_stream
 R = TypeVar("R")
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["params", "state", "batches", "function", "weights"],
-    meta_fields=["layout", "structure", "takes_key"],
-    drop_fields=["source", "file"],
-)
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
     """A function of the moving leaves alone, over all rows of its data.
@@ -54,6 +49,15 @@ class Objective:
     weights: Sequence[Any] | None = None  # for each mean, its weight per row of the whole data set
     source: Any = None  # a Source
     file: File | None = None  # of a stream
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        arrays = self.params, self.state, self.batches, self.function, self.weights
+        return arrays, (self.layout, self.structure, self.takes_key)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Any) -> "Objective":
+        (params, state, batches, function, weights), (layout, structure, takes_key) = arrays, static
+        return cls(params, state, batches, layout, function, structure, takes_key, weights)
 
     @classmethod
     def of(

@@ -1,6 +1,7 @@
 """Opening pickled optimizers that name a module by the place where a release had it."""
 
 import pickle
+import sys
 from typing import Any
 
 _MOVED = {
@@ -14,6 +15,8 @@ _MOVED = {
     "solvers.proximal_gradient": "solvers.methods.proximal_gradient",
     "solvers.trust_region": "solvers.methods.trust_region",
 }
+# A pickled random key names JAX's own modules, which moved after JAX 0.10.0.
+_HOMES_OF_KEYS = "jax._src.prng", "jax._src.random.prng", "jax._src.random.threefry2x32"
 
 
 class Unpickler(pickle.Unpickler):
@@ -23,4 +26,6 @@ class Unpickler(pickle.Unpickler):
             module = f"{package}.{_MOVED[inner]}"
         if (inner, name) == ("transforms.scaling", "add_noise"):
             module = f"{package}.transforms.noise"
+        if module in _HOMES_OF_KEYS:
+            module = next((x for x in _HOMES_OF_KEYS if hasattr(sys.modules.get(x), name)), module)
         return super().find_class(module, name)

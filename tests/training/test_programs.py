@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxopt_notes as jn
 from jaxopt_notes._core import compilation
+from jaxopt_notes._core.jaxprs import primitives
 from jaxopt_notes.training import plan
 from tests.curvature.network import DATA, loss
 from tests.training.line import stream
@@ -38,10 +38,6 @@ def programs(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(plan, "_SMALL_MODEL", 0)
     return found.values()
-
-
-def primitives(jaxpr):
-    return {x.primitive.name for x in jaxpr.eqns}.union(*map(primitives, subjaxprs(jaxpr)))
 
 
 @pytest.mark.parametrize(

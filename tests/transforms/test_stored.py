@@ -3,6 +3,7 @@
 import functools
 import io
 import pickle
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -11,6 +12,8 @@ import jax
 import numpy as np
 import pytest
 
+import jaxopt_notes as jn
+from jaxopt_notes.transforms.migration import Unpickler
 from tests.fixtures.record_optimizers import START, by_path, stepped
 
 ARCHIVE = zipfile.Path(Path(__file__).parents[1] / "fixtures/optimizers_1.zip")
@@ -33,3 +36,10 @@ def test_a_pickled_optimizer_goes_on_from_its_stored_state(name):
     params, _ = jax.jit(functools.partial(stepped, optimizer))(*found["first"])
     for key in START:
         np.testing.assert_allclose(params[key], found["second"][key], rtol=1e-3, atol=1e-5)
+
+
+def test_a_key_that_an_earlier_jax_pickled_draws_the_same_noise():
+    key, g = jax.random.key(7), np.zeros(3, "f")
+    earlier = re.sub(rb"jax\._src\.random\.\w+", b"jax._src.prng", pickle.dumps(key, protocol=2))
+    noises = (jn.add_noise(1.0, 0.5, x) for x in (key, Unpickler(io.BytesIO(earlier)).load()))
+    np.testing.assert_array_equal(*(noise.update(g, noise.init(g))[0] for noise in noises))
