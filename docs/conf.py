@@ -2,6 +2,10 @@
 
 import inspect
 import re
+import tomllib
+from pathlib import Path
+
+from sphinx.util import logging
 
 project = "jaxopt_notes"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -12,6 +16,39 @@ autodoc_default_options = {"members": True, "imported-members": True}
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 toc_object_entries_show_parents = "hide"
+
+RECURRING = tomllib.loads(Path(__file__).with_name("arguments.toml").read_text("utf-8"))
+
+
+def with_every_argument(app, what, name, obj, options, lines):
+    """Complete a function's Args and Returns. An argument that nothing describes is a warning."""
+    if what not in ("function", "method"):
+        return
+    module, known = obj.__module__.removeprefix("jaxopt_notes."), {}
+    for title, table in RECURRING.items():
+        if module.startswith(tuple(title.split(" "))):
+            known |= table
+
+    ends = (i for i, line in enumerate(lines) if re.search("^Args:|^Returns:|https:|>>>", line))
+    start = end = next(ends, len(lines))
+    if "Args:" in lines:
+        end = [*lines, ""].index("", start)
+    prose, block = " ".join(lines[:start]), "\n".join(["", *lines[start + 1 : end]])
+    own = {
+        argument: " ".join(text.split())
+        for names, text in (entry.split(":", 1) for entry in re.split(r"\n    (?=\w)", block)[1:])
+        for argument in names.split(", ")
+    }
+    entries = []
+    for argument in inspect.signature(obj).parameters:
+        is_in_prose = re.search(rf"``[^`]*\b{argument}\b[^`]*``", prose)
+        if text := own.get(argument) or known.get(argument) or (is_in_prose and "See above."):
+            entries.append(f"    {argument}: {text}")
+        elif argument != "self":
+            logging.getLogger(__name__).warning(f"nothing describes {argument} of {name}")
+    sections = ["", "Args:", *entries] * bool(entries)
+    is_usual = what == "function" and "Returns:" not in lines and "returns" in known
+    lines[start:end] = [*sections, *["", "Returns:", f"    {known.get('returns')}"] * is_usual, ""]
 
 
 def with_plain_formulas(app, what, name, obj, options, lines):
@@ -37,5 +74,6 @@ def as_it_is_called(app, what, name, obj, options, signature, returned):
 
 
 def setup(app):
+    app.connect("autodoc-process-docstring", with_every_argument, priority=50)
     app.connect("autodoc-process-docstring", with_plain_formulas, priority=100)
     app.connect("autodoc-process-signature", as_it_is_called)

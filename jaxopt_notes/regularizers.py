@@ -72,7 +72,11 @@ class Penalty:
         return _value(self, split(params, self.only)[0])
 
     def prox(self, params: Tree, step: Any = 1.0) -> Tree:
-        """The x that minimizes step·penalty(x) + ‖x − params‖² / 2."""
+        """The x that minimizes step·penalty(x) + ‖x − params‖² / 2.
+
+        Args:
+            step: A factor for the penalty, such as the learning rate.
+        """
         moving, fixed = split(params, self.only)
         return trees.merge(_prox(self, moving, checks.non_negative("step", step)), fixed)
 
@@ -141,11 +145,13 @@ def _l0_value(tree: Tree, strength: Any) -> jax.Array:
 
 def _l0_prox(tree: Tree, amount: Any) -> Tree:
     threshold = jax.lax.stop_gradient(jnp.sqrt(2 * amount))
-    return each(lambda x: x * jnp.heaviside(abs(x) - threshold, 0), tree)
+    return each(lambda x: x * jnp.sign(jnp.maximum(abs(x) - threshold, 0)), tree)
 
 
 def l1(strength: float, *, only: Selection = None) -> Penalty:
     """The lasso: λ·Σ|x|.
+
+    https://doi.org/10.1111/j.2517-6161.1996.tb02080.x
 
     >>> print(jn.regularizers.l1(0.5)([3.0, -4.0]))
     3.5
@@ -200,6 +206,8 @@ def _ridge_prox(tree: Tree, amount: Any) -> Tree:
 def elastic_net(strength: float, l1_ratio: float = 0.5, *, only: Selection = None) -> Penalty:
     """λ·(ρ·Σ|x| + (1 − ρ)·‖x‖² / 2), with ρ the ``l1_ratio``, as in scikit-learn.
 
+    https://doi.org/10.1111/j.1467-9868.2005.00503.x
+
     >>> print(jn.regularizers.elastic_net(1.0)([3.0, -4.0]))
     9.75
     """
@@ -230,6 +238,8 @@ def group_lasso(
 
     A group runs along ``axis`` of each leaf, by default the last, which makes it a matrix's row.
     Or ``groups`` holds an integer id for each number, in an array or a tree like the parameters.
+
+    https://doi.org/10.1111/j.1467-9868.2005.00532.x
 
     >>> print(jn.regularizers.group_lasso(1.0, groups=[0, 0, 1])([3.0, -4.0, 2.0]))
     7.0

@@ -72,6 +72,10 @@ def check_convexity(
     Each sample takes the extreme eigenvalues of the Hessian, and compares f with a chord through
     the point, which also finds kinks that bend the wrong way.
 
+    Args:
+        lower, upper: The corners of the box.
+        samples: How many points to try.
+
     >>> print(jn.check_convexity(jnp.cos, 0, 4).refuted)
     True
     """

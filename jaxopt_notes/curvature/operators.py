@@ -88,6 +88,7 @@ class Curvature:
         """The k largest, smallest or largest in magnitude eigenvalues, repeated ones included.
 
         Args:
+            which: "largest", "smallest" or "magnitude".
             k: How many. There are never more than there are parameters.
             tolerance: For each residual relative to its eigenvalue, down to the rounding error of
                 the whole matrix. The default is the root of the precision: 3.5e-4 in float32.
@@ -131,6 +132,8 @@ class Curvature:
 
         More ``steps`` resolve finer detail, and more ``probes`` lower the noise.
 
+        https://arxiv.org/abs/1901.10159
+
         >>> print(jn.hessian(lambda x: x @ x, jnp.zeros(2)).density().nodes)
         [2. 2.]
         """
@@ -141,6 +144,8 @@ class Curvature:
         """The diagonal as a tree: the mean of z·Hz over random signs z, with standard errors.
 
         It is exact if there are no more parameters than probes.
+
+        https://doi.org/10.1016/j.apnum.2007.01.003
         """
         probes = count("probes", probes, minimum=2)
         return estimates.diagonal(*self._way(method, probes, 4, seed), probes)
@@ -152,6 +157,8 @@ class Curvature:
 
         It is the mean of zᵀHz over random signs z. Where a few eigenvalues dominate and there is
         memory to spare, their part is found exactly first (Hutch++).
+
+        https://arxiv.org/abs/2010.09649
 
         >>> jn.hessian(lambda x: x @ x, jnp.zeros(1000)).trace()
         2000 ± 0, from 128 products
@@ -203,6 +210,7 @@ class Curvature:
         """(H + damping)⁻¹·tree, as influence functions need it. H may be indefinite.
 
         Args:
+            tree: The right-hand side, like the parameters.
             tolerance: Of the relative residual, down to the rounding error of the products. The
                 default is two thirds of the digits: 2.4e-5 in float32.
 
@@ -256,6 +264,8 @@ def hessian(
     A model is analysed as in evaluation: without dropout, and with its state held fixed. The
     loss is traced now, so later changes to what it captures do not reach the operator.
 
+    https://doi.org/10.1162/neco.1994.6.1.147
+
     >>> print(jn.hessian(lambda w: (1 - w[0] * w[1]) ** 2, [0, 0]).dense() + 0)
     [[ 0. -2.]
      [-2.  0.]]
@@ -281,6 +291,11 @@ def gauss_newton(
     The functions are ``model(params, batch, *args)`` and ``loss(outputs, batch)``, without the
     batch where there is no data. By default the outputs are residuals and the loss is half their
     sum of squares, for each row. The matrix has no negative eigenvalues if the loss is convex.
+
+    Args:
+        loss: A function of the outputs.
+
+    https://doi.org/10.1162/08997660260028683
 
     >>> print(jn.gauss_newton(lambda w: 1 - w[0] * w[1], [1, 2]).dense())
     [[4. 2.]

@@ -72,6 +72,8 @@ def find_critical_point(
     region, and ends as Newton's method (eigenvector following; Cerjan and Miller, 1981). A climb
     that leads nowhere is retried from a random point near ``x0``. Each step forms the Hessian.
 
+    https://doi.org/10.1063/1.442352
+
     >>> found = jn.find_critical_point(lambda p: jnp.cos(p[0]) + p[1] ** 2, [2.0, 1.0], index=1)
     >>> print(found.point.kind.name, abs(found.params).round(4))
     SADDLE [0. 0.]

@@ -50,7 +50,7 @@ class Eigenpairs:
     """A lower bound of ‖H‖."""
 
     def vector(self, index: int) -> Tree:
-        """One eigenvector, shaped like the parameters."""
+        """The eigenvector at that ``index``, shaped like the parameters."""
         index = range(self.values.shape[-1])[index]
         return jax.tree.map(lambda leaf: leaf[index], self.vectors)
 

@@ -107,6 +107,9 @@ def weighted_mean(values: ArrayLike, weights: ArrayLike = None) -> jax.Array:
 
     Like the mean in any loss here, it is combined over batches by its weights and not by rows.
 
+    Args:
+        values: The numbers to average.
+
     >>> print(jn.losses.weighted_mean([1.0, 2.0, jnp.nan], [True, True, False]))
     1.5
     """

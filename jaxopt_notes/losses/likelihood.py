@@ -21,6 +21,9 @@ def binary_cross_entropy(
 ) -> jax.Array:
     """−t·log p − (1 − t)·log(1 − p). With logits at hand, ``sigmoid_cross_entropy`` is safer.
 
+    Args:
+        probabilities: The model's probabilities of class 1.
+
     >>> print(jn.losses.binary_cross_entropy([0.0, 0.5], [0, 1], reduction="sum").round(3))
     0.693
     """
@@ -128,6 +131,9 @@ def nll(
 ) -> jax.Array:
     """−log_probabilities[label], for class ids. The options are those of ``cross_entropy``.
 
+    Args:
+        log_probabilities: The model's, with the classes along the last axis.
+
     >>> print(jn.losses.nll([-0.5, -1.5, -2.0], 1))
     1.5
     """
@@ -212,6 +218,10 @@ def kl(
     log: bool = False,
 ) -> jax.Array:
     """The Kullback–Leibler divergence Σ p·log(p / q). With ``log``, both are log-probabilities.
+
+    Args:
+        p: The true distributions, along the last axis.
+        q: The model's.
 
     >>> print(jn.losses.kl([1.0, 0.0], [0.5, 0.5]))
     0.6931472

@@ -88,6 +88,11 @@ def multiclass_hinge(
 ) -> jax.Array:
     """max(0, 1 + best other score − the label's score), for class ids (Crammer and Singer, 2001).
 
+    Args:
+        labels: A class id for each example.
+
+    https://www.jmlr.org/papers/v2/crammer01a.html
+
     >>> print(jn.losses.multiclass_hinge([1.0, 2.0, 2.5], 1))
     1.5
     """

@@ -71,6 +71,8 @@ def huber(
 ) -> jax.Array:
     """Huber's loss: r²/2 up to |r| = δ, and δ·(|r| − δ/2) beyond.
 
+    https://doi.org/10.1214/aoms/1177703732
+
     >>> print(jn.losses.huber([0.5, 3], [0, 0], reduction="none"))
     [0.125 2.5  ]
     """
@@ -93,6 +95,9 @@ def smooth_l1(
     beta: float = 1.0,
 ) -> jax.Array:
     """Huber's loss with slope 1: r²/2β up to |r| = β, and |r| − β/2 beyond. β = 0 gives ``mae``.
+
+    Args:
+        beta: β.
 
     >>> print(jn.losses.smooth_l1([1, 3], [0, 0], reduction="none", beta=2))
     [0.25 2.  ]

@@ -101,6 +101,8 @@ def nadamw(
 ) -> Transformation:
     """NadamW: ``nadam`` with the weight decay of ``adamw``.
 
+    https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ
+
     >>> optimizer = jn.nadamw(0.3, b1=0.5, weight_decay=0.5)
     >>> print(f"{optimizer.update(3.0, optimizer.init(2.0), 2.0)[0]:.4g}")
     -0.7
@@ -124,6 +126,10 @@ def amsgrad(
     """AMSGrad: step = −rate·m̂ / (√(largest v̂ so far) + ε) (Reddi, Kale and Kumar, 2018).
 
     The paper's form has neither bias correction.
+
+    Args:
+        bias_correction_mu: Whether to correct m.
+        bias_correction_nu: Whether to correct v.
 
     https://openreview.net/forum?id=ryQu7f-RZ
 
@@ -170,6 +176,9 @@ def radam(
     nesterov: bool = False,
 ) -> Transformation:
     """RAdam: momentum alone at first, then Adam scaled by ``rectification`` (Liu et al., 2020).
+
+    Args:
+        threshold: The effective length of v's average from which on v is used.
 
     https://arxiv.org/abs/1908.03265
 
@@ -284,6 +293,9 @@ def swats(
 
     See ``switch_when_settled`` for the rule (Keskar and Socher, 2017). The paper uses ε as the
     tolerance too, but 1e-9 is below what float32 resolves in a rate.
+
+    Args:
+        tolerance: How close the estimated rate must come to its average.
 
     https://arxiv.org/abs/1712.07628
 

@@ -51,6 +51,10 @@ def adan(
 ) -> Transformation:
     """Adan: Adam that also averages the change of the gradient, to look ahead (Xie et al., 2022).
 
+    Args:
+        b2: The decay of the average of the gradient's change.
+        b3: That of the mean square.
+
     https://arxiv.org/abs/2208.06677
 
     >>> optimizer = jn.adan(0.1)
@@ -85,6 +89,10 @@ def ademamix(
     mask: Mask = None,
 ) -> Transformation:
     """AdEMAMix: Adam with α times a much slower mean added to m̂ (Pagliardini et al., 2024).
+
+    Args:
+        b3: The decay of the slow mean.
+        alpha: α.
 
     https://arxiv.org/abs/2409.03137
 
@@ -144,6 +152,9 @@ def adopt(
 
     It converges for any β₂. The quotients are clipped at ``clip_value_fn(step)``, by default the
     fourth root of the step. The first step is 0.
+
+    Args:
+        use_clipping: Whether to clip the quotients.
 
     https://arxiv.org/abs/2411.02853
 
@@ -216,6 +227,12 @@ def prodigy(
 
     Leave ``learning_rate`` at 1, or make it a schedule with that peak. ``current_learning_rate``
     gives the rate that was found.
+
+    Args:
+        beta3: The decay of the sums behind the estimate; by default √β₂.
+        estim_lr0: The first estimate.
+        estim_lr_coef: A factor for the estimate.
+        safeguard_warmup: Whether to keep a warm-up from inflating it.
 
     https://arxiv.org/abs/2306.06101
 

@@ -46,6 +46,9 @@ def schedule_free(
     ``learning_rate`` repeats it, to weight the average. Evaluate ``evaluation_params``, as ``fit``
     does, and not the parameters themselves.
 
+    Args:
+        b1: The average's share in the point at which gradients are taken.
+
     https://arxiv.org/abs/2405.15682
 
     >>> optimizer = jn.schedule_free(jn.rmsprop(0.1), 0.1)
@@ -70,6 +73,11 @@ def schedule_free_sgd(
 ) -> Transformation:
     """``schedule_free`` over the step −rate·(g + λ·parameter), with a linear warm-up.
 
+    Args:
+        b1: As for ``schedule_free``.
+
+    https://arxiv.org/abs/2405.15682
+
     >>> optimizer = jn.schedule_free_sgd(0.25, warmup_steps=10)
     >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=200).params.round(1))
     3.0
@@ -91,6 +99,11 @@ def schedule_free_adamw(
     state_dtype: DType = None,
 ) -> Transformation:
     """``schedule_free`` over the step −rate·(g / (√v̂ + ε) + λ·parameter), with a linear warm-up.
+
+    Args:
+        b1: As for ``schedule_free``.
+
+    https://arxiv.org/abs/2405.15682
 
     >>> optimizer = jn.schedule_free_adamw(0.5)
     >>> print(jn.fit(lambda x: (x - 3) ** 2, 0.0, optimizer, epochs=300).params.round(1))
@@ -117,6 +130,11 @@ def svrg(
     On a strongly convex loss it converges linearly at a constant rate. A step costs two gradients,
     and a snapshot a pass over the data, so let the interval be the steps of one or two epochs.
     ``update`` needs ``value_fn`` and ``full_value_fn``, which ``fit`` supplies.
+
+    Args:
+        snapshot_interval: Steps from one snapshot to the next.
+
+    https://papers.nips.cc/paper/4937-accelerating-stochastic-gradient-descent-using-predictive-variance-reduction
 
     >>> optimizer, batch, full = jn.svrg(0.25), lambda x: (x - 9) ** 2, lambda x: (x - 4) ** 2
     >>> losses = {"value_fn": batch, "full_value_fn": full}

@@ -15,6 +15,11 @@ def sgd(
 ) -> Transformation:
     """Gradient descent: step = −rate·g, or with momentum −rate·v for v ← β·v + g.
 
+    Args:
+        accumulator_dtype: The type in which v is stored.
+
+    https://proceedings.mlr.press/v28/sutskever13.pdf
+
     >>> optimizer = jn.sgd(0.5, momentum=0.5, nesterov=True)
     >>> print(optimizer.update(1.0, optimizer.init(0.0))[0])
     -0.75
@@ -86,6 +91,11 @@ def rmsprop(
     """RMSprop: step = −rate·g / √(v + ε), with v the moving average of |g|².
 
     ``centered`` subtracts the squared mean from v (Graves, 2013). Momentum acts on the step.
+
+    Args:
+        initial_scale: The start of v.
+        eps_in_sqrt: If false, the divisor is √v + ε.
+        bias_correction: Whether to correct the averages for their start, as Adam does.
 
     https://arxiv.org/abs/1308.0850
 

@@ -66,6 +66,9 @@ def lars(
 ) -> Transformation:
     """LARS: momentum SGD, with each leaf scaled to a share of its weights' norm (You et al., 2017).
 
+    Args:
+        trust_ratio_mask: The leaves that are scaled, given as for the decay.
+
     https://arxiv.org/abs/1708.03888
 
     >>> optimizer = jn.lars(10.0)
@@ -171,6 +174,16 @@ def adafactor(
     """Adafactor: RMSprop that keeps a row and a column for each matrix (Shazeer and Stern, 2018).
 
     As in optax, the weight decay is not multiplied by the rate, and no rate means 1.
+
+    Args:
+        min_dim_size_to_factor: A leaf is factored if two of its axes are at least this long.
+        decay_rate, decay_offset: The mean square decays by 1 − (t − offset)^−rate at step t.
+        multiply_by_parameter_scale: Whether steps are in proportion to each leaf's root mean
+            square.
+        clipping_threshold: The largest root mean square of a leaf's direction, or ``None``.
+        dtype_momentum: The type in which the momentum is stored.
+        weight_decay_rate: The share by which the weights shrink at each step.
+        factored: Whether to factor any leaf.
 
     https://arxiv.org/abs/1804.04235
 

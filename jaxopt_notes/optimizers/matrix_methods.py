@@ -53,6 +53,9 @@ def soap(
     numbers of state, and n³ time for each renewal; one over ``max_precond_dim`` is not rotated.
     Without ``axes``, each axis of a leaf has a basis.
 
+    Args:
+        precondition_1d: Whether vectors get a basis too.
+
     https://arxiv.org/abs/2409.11321
 
     >>> optimizer, g = jn.soap(1.0, weight_decay=0.0), jnp.array([[2.0, 1.0], [0.0, 0.0]])
@@ -95,6 +98,18 @@ def muon(
 
     See ``orthogonalize`` and ``scale_by_shape``. Other leaves get AdamW. The arguments are
     optax's; ``muon_weight_dimension_numbers`` also takes the ``axes`` of ``on_matrices``.
+
+    Args:
+        ns_coeffs: Those of the Newton–Schulz iteration, or the name of a preset.
+        ns_steps: How many steps it takes.
+        beta: The decay of the matrices' momentum.
+        adaptive: Whether to multiply by the dual norm.
+        preconditioning: The norm that scales a matrix first: "frobenius", "spectral", "aol" or
+            "schatten".
+        adam_b1, adam_b2, adam_eps_root, adam_weight_decay: The setting of AdamW, for the other
+            leaves.
+        adam_learning_rate: Their rate, if it differs.
+        consistent_rms: The root mean square of every matrix's direction, whatever its shape.
 
     https://kellerjordan.github.io/posts/muon
 
@@ -322,6 +337,11 @@ def galore(
     """GaLore: Adam's moments for a low-rank projection of each gradient (Zhao et al., 2024).
 
     The arguments are optax's. ``base_optimizer`` gives a direction, with no learning rate.
+
+    Args:
+        rank: Of the projection.
+        update_proj_gap: Steps from one renewal of the projection to the next.
+        scale: A factor for the steps of matrices.
 
     https://arxiv.org/abs/2403.03507
 

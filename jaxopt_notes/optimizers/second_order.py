@@ -37,6 +37,13 @@ def sophia(
     loss as ``value_fn``; ``fit`` supplies it. ``verbose`` prints the share of numbers that are not
     clipped, which γ should bring to between 0.1 and 0.5. The arguments are optax's.
 
+    Args:
+        gamma: γ.
+        clip_threshold: The limit of each quotient, or ``None``.
+        update_interval: Steps from one estimate of h to the next.
+        hessian_diagonal_fn: The estimator; by default ``hutchinson()``.
+        print_win_rate_every_n_steps: How often ``verbose`` prints.
+
     https://arxiv.org/abs/2305.14342
 
     >>> optimizer = jn.sophia(optax.linear_schedule(0.1, 0.0, 300), b1=0.5)

@@ -19,6 +19,9 @@ def lookahead(
     The parameters are plain ones: optax's fast weights. ``evaluation_params`` gives the slow ones,
     and ``fit`` validates and returns those.
 
+    Args:
+        fast_optimizer: The one that takes the steps.
+
     https://arxiv.org/abs/1907.08610
 
     >>> print(jn.fit(lambda x: x, 0.0, jn.lookahead(jn.sgd(1.0), 5, 0.5), steps=10).params)
@@ -43,6 +46,9 @@ def sam(
     paper's is ``chain(normalize(), sgd(ρ))``. With ``opaque_mode``, one update does it all on one
     batch, and needs ``value_fn``, which ``fit`` supplies, or optax's ``grad_fn``. Without, each of
     those steps is an update of its own.
+
+    Args:
+        batch_axis_name: A mapped axis over which the uphill gradients are averaged.
 
     https://arxiv.org/abs/2010.01412
 

@@ -73,6 +73,7 @@ def anneal(
     means that the search ran to its end and found a finite value; nothing proves it the lowest.
 
     Args:
+        chains: How many walk side by side.
         bounds: (lower, upper), each a number or a tree like ``x0``. f is never evaluated outside.
         move: ``move(key, x)`` proposes a neighbour, symmetrically; for discrete problems. The
             default changes one coordinate or all, by lengths that adapt to the acceptance rate.
@@ -82,6 +83,8 @@ def anneal(
             passed to the share of the first temperature.
         polish: Whether to finish with ``minimize``, which needs derivatives. By default it does,
             unless there is a ``move``.
+
+    https://doi.org/10.1063/1.1632130
 
     >>> found = jn.anneal(lambda x: x**2 - 10 * jnp.cos(2 * jnp.pi * x), 4.0, bounds=(-5, 5))
     >>> print(found.value)

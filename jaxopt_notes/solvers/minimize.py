@@ -102,6 +102,8 @@ def minimize(
             only the method moves the point, as a comparison of methods needs.
         record_path: Whether to keep every point in ``result.path``.
 
+    Nocedal and Wright, chapters 6, 17 and 19: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> found = jn.minimize(lambda p: 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2, [-1.2, 1])
     >>> print(found.success, found.params.round(4))
     True [1. 1.]

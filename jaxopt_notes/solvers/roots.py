@@ -57,6 +57,8 @@ def find_root(
     The result's ``violation`` is the largest |F|, and its value half the sum of the squares. With
     ``data``, F is the mean over all rows. The other arguments are those of ``minimize``.
 
+    Nocedal and Wright, chapter 11: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> print(jn.find_root(lambda x: jnp.cos(x) - x, 0.0).params.round(3))
     0.739
     >>> jn.find_root(lambda x: x**2 + 1, 3.0).status.name

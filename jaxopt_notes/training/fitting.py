@@ -77,8 +77,9 @@ def fit(
         validation: Data of either kind, on which the loss is measured for each entry.
         metrics: Named functions like the loss, measured for each entry on the validation data,
             or else on the training data.
-        patience: Stop after this many entries in which the validation loss has not improved by
-            more than ``min_delta``, and return the parameters of the best.
+        patience: Stop after this many entries in which the validation loss has not improved,
+            and return the parameters of the best.
+        min_delta: By how much it has to improve.
         monitor, mode: A metric to watch instead, and whether its "max" or its "min" is best.
         penalty: One of ``jn.regularizers``, applied through its prox so that zeros are exact.
         accumulate: Batches per step. The gradient is that of one call on all their rows.

@@ -37,7 +37,7 @@ class Score:
 
     @classmethod
     def of(cls, losses: Any) -> "Score":
-        """From the loss of each row."""
+        """From ``losses``, one for each row."""
         losses = np.asarray(losses, float)
         if losses.ndim != 1 or not losses.size:
             raise ValueError(f"expected one loss for each row, not shape {losses.shape}")

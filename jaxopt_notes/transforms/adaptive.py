@@ -42,6 +42,10 @@ def rms_scale(decay: Decay, eps: NonNegative = 1e-8, eps_root: NonNegative = 0.0
 def variance(square: Link, mean: Link) -> Link:
     """E|g|² − |E g|² from two estimates of the moments; rounding cannot make it negative.
 
+    Args:
+        square: The link that estimates E|g|².
+        mean: The one that estimates E g.
+
     >>> spread = jn.variance(jn.mean_square(0.5), jn.momentum(0.5))
     >>> print(f"{spread.update(4.0, spread.init(0.0))[0]:.4g}")
     4

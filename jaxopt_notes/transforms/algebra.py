@@ -87,6 +87,10 @@ def chain(*links: Link, **named: Link) -> Rule:
     Two learning rates, or weight decay after the learning rate, are an error, unless a link such as
     ``scale(-1.0)`` may have turned the step back into a gradient.
 
+    Args:
+        links: In order. Each is named after its constructor.
+        named: Further ones, under names of your own.
+
     >>> optimizer = jn.chain(smooth=jn.momentum(0.5), step=jn.learning_rate(0.1))
     >>> updates, state = optimizer.update(4.0, optimizer.init(0.0))
     >>> print(updates, state["smooth"])
@@ -132,6 +136,10 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
 
     ``join`` gets the outputs by name if its arguments have the branches' names, otherwise in order.
 
+    Args:
+        branches: The links. Each is named after its constructor.
+        named: Further ones, under names of your own.
+
     >>> blend = jn.parallel(jnp.add, fast=jn.momentum(0.5), slow=jn.momentum(0.75))
     >>> print(blend.update(4.0, blend.init(0.0))[0])
     3.0
@@ -168,6 +176,9 @@ def parallel(join: Callable[..., Any], /, *branches: Link, **named: Link) -> Rul
 @piece
 def ratio(numerator: Link, denominator: Link) -> Link:
     """Divide what one transformation makes of the input by what another makes of it.
+
+    Args:
+        numerator, denominator: A transformation, which gets the input.
 
     >>> sign = jn.ratio(jn.identity(), jn.pointwise(jnp.abs))
     >>> print(sign.update(-3.0, sign.init(0.0))[0])

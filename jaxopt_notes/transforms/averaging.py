@@ -47,6 +47,11 @@ def averaging(
 
     The average x, which ``evaluation_params`` gives, weights each z by (largest rate so far)^power.
 
+    Args:
+        rate: The learning rate of the steps, or its schedule.
+        b1: β₁.
+        power: Of the rate, in the weights.
+
     https://arxiv.org/abs/2405.15682
 
     >>> mean, x = jn.averaging(1.0, b1=1.0), 0.0

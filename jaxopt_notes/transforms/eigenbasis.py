@@ -117,6 +117,10 @@ def in_eigenbasis(
     and ``vectors`` is false. ``mean`` must be linear, as momentum is: its memory turns with them.
     With ``stacked``, a leaf with three axes is a stack of matrices, as ``on_matrices`` gives it.
 
+    Args:
+        mean: The link for the numerator.
+        spread: The link for the denominator.
+
     https://arxiv.org/abs/2409.11321
 
     >>> whiten = jn.in_eigenbasis(jn.identity(), jn.chain(jn.mean_square(0.0), jn.root(0.01)))
@@ -193,6 +197,9 @@ def in_kl_basis(
     They average G·R⁻¹·Gᵀ and Gᵀ·L⁻¹·G, which minimizes a Kullback–Leibler divergence. Without a
     ``spread``, the divisor is the root of their eigenvalues' products: KL-Shampoo. With one it is
     KL-SOAP.
+
+    Args:
+        mean: The link for the numerator.
 
     https://arxiv.org/abs/2509.03378
 

@@ -22,6 +22,9 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
 
     The average is found at any depth in the state, and so is that of optax's ``schedule_free``.
 
+    Returns:
+        A tree like ``params``.
+
     >>> optimizer = jn.schedule_free_sgd(1.0, b1=0.5)
     >>> x, state = 0.0, optimizer.init(0.0)
     >>> for gradient in 2.0, 2.0:

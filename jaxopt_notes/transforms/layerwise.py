@@ -28,6 +28,8 @@ def _length(x: jax.Array, axis: Any = None) -> jax.Array:
 def trust_ratio(trust_coefficient: NonNegative = 1.0, eps: NonNegative = 0.0) -> Link:
     """Scale each leaf x by coefficient·‖parameter‖ / (‖x‖ + ε), unless either norm is 0.
 
+    https://arxiv.org/abs/1708.03888
+
     >>> trust = jn.trust_ratio(0.5)
     >>> print(trust.update(jnp.array([3.0, 4.0]), trust.init(jnp.ones(2)), jnp.array([0, 10.0]))[0])
     [3. 4.]
@@ -45,6 +47,8 @@ def trust_ratio(trust_coefficient: NonNegative = 1.0, eps: NonNegative = 0.0) ->
 def clip_by_block_rms(threshold: Limit) -> Link:
     """Scale each leaf down to a root mean square of at most ``threshold``.
 
+    https://arxiv.org/abs/1804.04235
+
     >>> print(jn.clip_by_block_rms(1.0).update(jnp.array([4.0, -4.0]), ())[0])
     [ 1. -1.]
     """
@@ -57,6 +61,9 @@ def adaptive_grad_clip(clipping: Limit, eps: NonNegative = 1e-3, axis: Any = Non
 
     That norm counts as at least ε. It is taken along ``axis``, by default as in optax: over a whole
     vector, the first of two or three axes, or all but the last of more.
+
+    Args:
+        eps: ε.
 
     https://arxiv.org/abs/2102.06171
 

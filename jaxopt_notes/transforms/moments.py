@@ -70,6 +70,11 @@ def heavy_ball(
 
     The output is v, or with ``nesterov`` the look-ahead g + β·v (Sutskever et al., 2013).
 
+    Args:
+        dampening: The share of each gradient that is left out.
+
+    https://proceedings.mlr.press/v28/sutskever13.pdf
+
     >>> velocity = jn.heavy_ball(0.5)
     >>> _, state = velocity.update(4.0, velocity.init(0.0))
     >>> print(f"{velocity.update(4.0, state)[0]:.4g}")
@@ -87,6 +92,9 @@ def heavy_ball(
 @piece(MOMENT)
 def mean_square(decay: Decay, initial: NonNegative = 0.0, floor: NonNegative = 0.0) -> Link:
     """The moving average v ← β·v + (1 − β)·|g|² + floor, starting from ``initial``.
+
+    Args:
+        floor: Added at every step, as AdaBelief does.
 
     >>> square = jn.mean_square(0.75)
     >>> print(f"{square.update(4.0, square.init(0.0))[0]:.4g}")
@@ -145,6 +153,8 @@ def running_max() -> Link:
 def decaying_max(decay: Decay, eps: NonNegative = 0.0) -> Link:
     """AdaMax's infinity norm u ← max(β·u, |g| + ε).
 
+    https://arxiv.org/abs/1412.6980
+
     >>> largest = jn.decaying_max(0.5)
     >>> _, state = largest.update(-8.0, largest.init(0.0))
     >>> print(f"{largest.update(1.0, state)[0]:.4g}")
@@ -163,6 +173,8 @@ def bias_correction(decay: Decay, after_root: Flag = False) -> Link:
 
     With ``after_root`` the input is the root of such an average, and the divisor is √(1 − βᵗ).
     1 − βᵗ is found as that average of the constant 1, so it stays right when β is scheduled.
+
+    https://arxiv.org/abs/1412.6980
 
     >>> mean = jn.chain(jn.momentum(0.75), jn.bias_correction(0.75))
     >>> print(f"{mean.update(8.0, mean.init(0.0))[0]:.4g}")
@@ -203,6 +215,8 @@ def restore_units(decay: Decay, eps: NonNegative) -> Link:
 @piece(MOMENT)
 def sign_momentum(b1: Decay, b2: Decay, dtype: DType = None) -> Link:
     """Lion's rule: output sign(β₁·m + (1 − β₁)·g), then m ← β₂·m + (1 − β₂)·g.
+
+    https://arxiv.org/abs/2302.06675
 
     >>> sign = jn.sign_momentum(0.9, 0.5)
     >>> _, state = sign.update(4.0, sign.init(0.0))

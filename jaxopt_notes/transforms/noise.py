@@ -41,6 +41,10 @@ def add_noise(eta: NonNegative, gamma: NonNegative, key: Key = 0) -> Link:
 
     ``key`` is a seed or a random key.
 
+    Args:
+        eta: η.
+        gamma: γ.
+
     https://arxiv.org/abs/1511.06807
 
     >>> noise, g = jn.add_noise(4.0, 0.55), jnp.zeros(1000)

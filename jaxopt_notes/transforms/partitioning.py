@@ -41,6 +41,9 @@ def partition(transforms: _Ordered, param_labels: Any = None) -> Rule:
     all its leaves. A leaf that no pattern covers, or a pattern that gets no leaf, is an error.
     With ``param_labels``, a tree of keys or a function giving one, the keys are labels as in optax.
 
+    Args:
+        transforms: A mapping from patterns to transformations.
+
     >>> tune_head = jn.partition({"body": jn.frozen(), "*": jn.sgd(0.5)})
     >>> params = {"body": {"w": 1.0}, "head": 1.0}
     >>> updates, _ = tune_head.update(params, tune_head.init(params), params)

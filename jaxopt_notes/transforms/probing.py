@@ -45,6 +45,8 @@ def hutchinson(key: Key = None) -> Rule:
 
     H is that of ``value_fn`` (Bekas et al., 2007). A complex number gets the mean of its two parts.
 
+    https://doi.org/10.1016/j.apnum.2007.01.003
+
     >>> probe, x = jn.hutchinson(), jnp.ones(2)
     >>> print(probe.update(x, probe.init(x), x, value_fn=lambda x: x[0] ** 2 + 3 * x[1] ** 2)[0])
     [2. 6.]
@@ -145,6 +147,8 @@ def variance_reduction(interval: Period) -> Rule:
 
     f is ``value_fn`` and F is ``full_value_fn``. The mean is that of g, but the noise vanishes
     as the parameters and w̃ approach a minimum (Johnson and Zhang, 2013).
+
+    https://papers.nips.cc/paper/4937-accelerating-stochastic-gradient-descent-using-predictive-variance-reduction
 
     >>> quiet, batch, full = jn.variance_reduction(10), lambda x: 5 * x, lambda x: 2 * x
     >>> print(quiet.update(5.0, quiet.init(1.0), 1.0, value_fn=batch, full_value_fn=full)[0])

@@ -311,6 +311,12 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
     Leaves that are not floats, and leaves whose update is ``None``, come back as they are.
 
+    Args:
+        updates: The steps that an optimizer returned.
+
+    Returns:
+        The new parameters.
+
     >>> jn.apply_updates({"w": jnp.ones(2), "step": 7}, {"w": jnp.array([1.0, 2.0]), "step": None})
     {'step': 7, 'w': Array([2., 3.], dtype=float32)}
     """

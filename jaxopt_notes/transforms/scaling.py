@@ -64,6 +64,9 @@ def identity() -> Link:
 def scale(step_size: Real) -> Rule:
     """Multiply by a number.
 
+    Args:
+        step_size: The factor, or a schedule.
+
     >>> print(jn.scale(0.5).update(3.0, ())[0])
     1.5
     """
@@ -85,6 +88,9 @@ def root(eps: NonNegative = 0.0, eps_root: NonNegative = 0.0) -> Link:
 def at_least(floor: NonNegative) -> Link:
     """max(x, floor) for a real x. It is never 0, so it can be a divisor.
 
+    Args:
+        floor: The least output.
+
     >>> print(jn.at_least(0.5).update(jnp.array([-1.0, 2.0]), ())[0])
     [0.5 2. ]
     """
@@ -94,6 +100,9 @@ def at_least(floor: NonNegative) -> Link:
 @piece(ELEMENTWISE)
 def clip(max_delta: Limit) -> Link:
     """Limit the size of every number. A complex one keeps its phase.
+
+    Args:
+        max_delta: The largest size.
 
     >>> print(jn.clip(1.0).update(jnp.array([-3.0, 0.5]), ())[0])
     [-1.   0.5]
@@ -162,6 +171,11 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
     First in a chain it is an L2 penalty; just before the learning rate it is decoupled, as in
     AdamW. ``mask`` is a path pattern, a list of them, a tree of booleans or a function giving one.
 
+    Args:
+        strength: A number, or a schedule.
+
+    https://arxiv.org/abs/1711.05101
+
     >>> print(jn.weight_decay(0.5).update(1.0, (), 4.0)[0])
     3.0
     """
@@ -178,6 +192,11 @@ def weight_decay(strength: NonNegative, mask: Mask = None) -> Rule:
 @piece(ELEMENTWISE)
 def clip_by_global_norm(max_norm: Limit) -> Rule:
     """Scale all leaves by min(1, max_norm / ‖g‖), even where ‖g‖² would overflow or vanish.
+
+    Args:
+        max_norm: The largest norm of all leaves together.
+
+    https://arxiv.org/abs/1211.5063
 
     >>> print(jn.clip_by_global_norm(1.0).update(jnp.array([3e30, 4e30]), ())[0].round(6))
     [0.6 0.8]

@@ -68,6 +68,8 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
     moving average Λ is positive and within ``tolerance`` of it. From then on the step is −Λ times
     the output of ``second``, which therefore has no learning rate of its own.
 
+    https://arxiv.org/abs/1712.07628
+
     >>> optimizer = jn.switch_when_settled(jn.sgd(0.5), jn.scale(2.0), 0.9, 1e-3)
     >>> state = optimizer.init(0.0)
     >>> for _ in range(3):
@@ -117,6 +119,9 @@ def current_learning_rate(state: Any) -> jax.Array:
 
     It is found at any depth, inside optax's wrappers too. Where a ``partition`` has several, pass
     the part of the state that you mean.
+
+    Returns:
+        One number.
 
     >>> optimizer = jn.adam(optax.linear_schedule(0.5, 0.0, transition_steps=10))
     >>> print(jn.current_learning_rate(optimizer.init(jnp.zeros(3))))

@@ -242,6 +242,12 @@ def piece(body: Any) -> Any:
     The body runs again whenever it is traced, so it must not branch in Python on those.
     ``@piece(Traits(...))`` also declares what the transformation can be trusted with.
 
+    Args:
+        body: The function; or the ``Traits``, to make the decorator.
+
+    Returns:
+        A function with the body's arguments that returns a ``Transformation``.
+
     >>> @jn.piece
     ... def soft_sign(width):
     ...     return jn.pointwise(lambda g: jnp.tanh(g / width))

@@ -45,6 +45,9 @@ def let(body: Link, /, **named: Link) -> Rule:
 
     So one state serves several branches. A named link can recall the earlier ones.
 
+    Args:
+        named: The links whose outputs can be recalled.
+
     >>> square = jn.parallel(jnp.multiply, jn.recall("m"), jn.recall("m"))
     >>> shared = jn.let(square, m=jn.momentum(0.5))
     >>> print(shared.update(6.0, shared.init(0.0))[0])
@@ -67,6 +70,9 @@ def let(body: Link, /, **named: Link) -> Rule:
 @piece(Traits(elementwise=True))
 def recall(name: str) -> Rule:
     """Output what the link of that name gave in the enclosing ``let``, whatever the input.
+
+    Args:
+        name: A keyword of that ``let``.
 
     >>> late = jn.let(jn.chain(jn.scale(0.0), jn.recall("g")), g=jn.identity())
     >>> print(late.update(3.0, late.init(0.0))[0])

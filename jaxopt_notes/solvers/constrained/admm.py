@@ -70,6 +70,8 @@ def admm(
             total variation. Without one, the result is z, whose zeros are exact.
         tolerance: For each residual, relative to its terms: 4e-10 in float64 and 7e-5 in float32.
 
+    https://doi.org/10.1561/2200000016
+
     >>> f = lambda x: jnp.sum((x - jnp.array([0.0, 0.2, 3.0])) ** 2) / 2
     >>> found = jn.admm(f, [0, 0, 0], penalty=jn.regularizers.l1(0.4), operator=jnp.diff)
     >>> print(*(f"{x:.2f}" for x in found.params))

@@ -125,6 +125,8 @@ def dual_ascent(
     the minimum meets the constraints, so that ``result.gap`` proves it optimal. If the Lagrangian
     has no single minimum, as for a linear f, use ``minimize``, which takes the same arguments.
 
+    https://doi.org/10.1561/2200000016
+
     >>> found = jn.dual_ascent(jnp.square, 0.0, inequalities=lambda x: 1 - x)
     >>> print(found.params.round(4), found.multipliers.inequalities.round(4), abs(found.gap) < 1e-6)
     1.0 2.0 True

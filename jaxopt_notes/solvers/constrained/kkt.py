@@ -103,6 +103,8 @@ def check_kkt(
         tolerance: A condition holds if moving each variable by this share of itself could
             account for its error. The default is 1e-6 in float64 and 2e-5 in float32.
 
+    Nocedal and Wright, chapter 12: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> circle = lambda p: p @ p - 2
     >>> [jn.check_kkt(jnp.sum, p, equalities=circle).kind.name for p in ([-1, -1], [1, 1])]
     ['MINIMUM', 'MAXIMUM']

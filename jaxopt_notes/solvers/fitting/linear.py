@@ -29,6 +29,14 @@ def linear_least_squares(A: Any, b: Any, *, weights: Any = None, ridge: float = 
     It uses the singular values of A with columns of equal length, never AᵀA, and then refines the
     solution with residuals in twice the precision. Standard errors are as for ``least_squares``.
 
+    Args:
+        A: The matrix.
+        b: One number for each of its rows.
+        weights: One for each row.
+        ridge: The strength of the penalty.
+
+    https://doi.org/10.1007/BF01939321
+
     >>> found = jn.linear_least_squares(jnp.ones((3, 2)), [2, 2, 2])
     >>> print(found.params.round(5), found.rank)
     [1. 1.] 1
@@ -126,11 +134,14 @@ def conjugate_gradient(
     """Solve A·x = b for a symmetric positive definite A. The value is xᵀAx/2 − bᵀx.
 
     Args:
+        b: An array or a tree.
         A: A matrix, an operator such as ``jn.hessian(...)``, or a function from a tree to a tree.
         preconditioner: An approximation of A⁻¹, in any of those forms.
         tolerance: For the true residual, relative to ‖b‖. The default is 6e-6 in float32 and
             2e-12 in float64; with it, a residual at the level of rounding is a success too.
         max_steps: By default, ten for each unknown.
+
+    https://doi.org/10.6028/jres.049.044
 
     >>> print(jn.conjugate_gradient([[2, 0], [0, 4]], [2, 2]).params.round(5))
     [1.  0.5]

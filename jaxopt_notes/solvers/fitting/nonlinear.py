@@ -61,12 +61,15 @@ def least_squares(
     parameter that the data leave open, and take no account of bounds. The Jacobian J is dense.
 
     Args:
+        method: "levenberg_marquardt", or "gauss_newton" with a line search.
         loss: SciPy's "linear", "soft_l1", "huber", "cauchy" or "arctan". All but the first resist
             outliers. Their covariance is Huber's (1981, 7.6), which outliers do not inflate.
         f_scale: The size of a residual at which such a loss stops being quadratic.
         absolute_sigma: Whether the residuals are already divided by their true errors, so that s
             is 1 and not estimated.
         data: The residuals of all batches count. See ``minimize`` for this and the others.
+
+    https://doi.org/10.1007/BFb0067700
 
     >>> t = jnp.arange(5.0)
     >>> print(jn.least_squares(lambda k: jnp.exp(-k * t) - 0.5**t, 1.0).params.round(4))

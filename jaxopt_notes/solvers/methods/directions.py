@@ -73,6 +73,8 @@ def limited_inverse_hessian(
     γ is the latest sᵀy / yᵀy. Before there is a pair, it makes the largest entry 1 if ``start`` is
     "scale_free", and the length at most 1 if "capped". With "identity" it is always 1.
 
+    https://doi.org/10.1007/BF01582063
+
     >>> direction, x = jn.limited_inverse_hessian(), jnp.array(4.0)  # on f = x²
     >>> _, state = direction.update(2 * x, direction.init(x), x)
     >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
@@ -137,6 +139,11 @@ def inverse_hessian(dfp: Flag = False) -> Rule:
 
     The DFP update is H + ssᵀ/sᵀy − HyyᵀH/yᵀHy. BFGS adds yᵀHy·vvᵀ, with v = s/sᵀy − Hy/yᵀHy.
 
+    Args:
+        dfp: Whether to use the DFP update, and not BFGS.
+
+    Nocedal and Wright, chapter 6: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> direction, x = jn.inverse_hessian(), jnp.array(4.0)  # on f = x²
     >>> _, state = direction.update(2 * x, direction.init(x), x)
     >>> print(direction.update(2 * (x - 1), state, x - 1)[0])
@@ -186,6 +193,8 @@ def conjugate_direction(formula: str = "hager_zhang") -> Rule:
 
     It restarts from the gradient whenever d would not lead down. Fletcher–Reeves also restarts
     when successive gradients are far from orthogonal (Powell, 1977).
+
+    https://doi.org/10.1137/030601880
 
     >>> direction, x = jn.conjugate_direction("polak_ribiere"), jnp.zeros(2)
     >>> _, state = direction.update(jnp.array([1.0, 0.0]), direction.init(x), x)

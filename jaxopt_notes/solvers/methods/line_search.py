@@ -130,6 +130,11 @@ def strong_wolfe(decrease: _Share = 1e-4, flatness: _Share = 0.9, scaled: Flag =
     direction has about the right length, as Newton's has; otherwise the first trial comes from the
     previous step.
 
+    Args:
+        flatness: Wolfe's c₂: the share of the first slope that may be left.
+
+    Nocedal and Wright, chapter 3: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> method = jn.chain(jn.rms_scale(0.9), jn.strong_wolfe(scaled=False))
     >>> print(jn.minimize(lambda x: (x - 3) ** 2, 0.0, method).params)
     3.0
@@ -140,6 +145,8 @@ def strong_wolfe(decrease: _Share = 1e-4, flatness: _Share = 0.9, scaled: Flag =
 @piece
 def backtracking(decrease: _Share = 1e-4, scaled: Flag = True) -> Rule:
     """Shorten the step until f(t) ≤ f(0) + decrease·t·f′(0). See ``strong_wolfe`` for the rest.
+
+    Nocedal and Wright, chapter 3: https://doi.org/10.1007/978-0-387-40065-5
 
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.newton(jn.backtracking())).value)
     1.0

@@ -32,6 +32,8 @@ def proximal_gradient() -> Rule:
     β = k / (k + 3) restarts when it opposes the step (O'Donoghue and Candès, 2015) or would raise
     the objective. It is the method of ``minimize`` for ``penalty=`` and ``projection=``.
 
+    https://doi.org/10.1137/080716542
+
     >>> lasso = jn.regularizers.l1(1.0)
     >>> f = lambda x: jnp.sum((x - jnp.array([0.25, 3.0])) ** 2) / 2
     >>> print(jn.minimize(f, [1, 1], jn.proximal_gradient(), penalty=lasso).params.round(5))

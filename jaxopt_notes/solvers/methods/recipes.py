@@ -38,6 +38,8 @@ def steepest_descent(linesearch: Link | None = None) -> Transformation:
 def newton(linesearch: Link | None = None) -> Transformation:
     """Step by −H⁻¹g with the dense Hessian, made positive definite where it is not.
 
+    Nocedal and Wright, chapter 3: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.newton()).value)
     1.0
     """
@@ -46,6 +48,8 @@ def newton(linesearch: Link | None = None) -> Transformation:
 
 def saddle_free_newton(linesearch: Link | None = None) -> Transformation:
     """Step by −|H|⁻¹g, which leaves a saddle as fast as Newton's method would approach it.
+
+    https://arxiv.org/abs/1406.2572
 
     >>> print(jn.minimize(jnp.cos, 0.1, jn.saddle_free_newton()).value)
     -1.0
@@ -58,6 +62,8 @@ def bfgs(linesearch: Link | None = None) -> Transformation:
 
     It steps by −H·g, with the estimate H of ``inverse_hessian``.
 
+    Nocedal and Wright, chapter 6: https://doi.org/10.1007/978-0-387-40065-5
+
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.bfgs()).value)
     1.0
     """
@@ -68,6 +74,8 @@ def dfp(linesearch: Link | None = None) -> Transformation:
     """The quasi-Newton method of Davidon, Fletcher and Powell. It needs a closer line search.
 
     It steps by −H·g, with the estimate H of ``inverse_hessian``.
+
+    Nocedal and Wright, chapter 6: https://doi.org/10.1007/978-0-387-40065-5
 
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.dfp()).value)
     1.0
@@ -87,6 +95,13 @@ def lbfgs(
     but the default line search is ``strong_wolfe``. With one of optax's or with ``None``, so are
     the numbers, for as long as the steps meet positive curvature.
 
+    Args:
+        learning_rate: A factor for the direction.
+        memory_size: How many steps it remembers.
+        scale_init_precond: Whether H starts from the latest curvature, or from the identity.
+
+    https://doi.org/10.1007/BF01582063
+
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.lbfgs(memory_size=5)).value)
     1.0
     """
@@ -105,6 +120,8 @@ def nonlinear_cg(formula: str = "hager_zhang", linesearch: Link | None = None) -
     """Conjugate gradients, by "fletcher_reeves", "polak_ribiere" or "hager_zhang".
 
     It steps along d ← −g + β·d, with the β of ``conjugate_direction``.
+
+    https://doi.org/10.1137/030601880
 
     >>> print(jn.minimize(jnp.cosh, 2.0, jn.nonlinear_cg("polak_ribiere")).value)
     1.0

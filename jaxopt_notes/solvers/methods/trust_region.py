@@ -54,6 +54,8 @@ def newton_cg(max_products: Annotated[int, checks.count] = 250) -> Rule:
 
     Each step solves more exactly as the gradient falls, with at most ``max_products`` products.
 
+    https://doi.org/10.1137/0720042
+
     >>> print(jn.minimize(lambda x: jnp.sum(jnp.cosh(x - 2)), [0, 0], jn.newton_cg()).params)
     [2. 2.]
     """

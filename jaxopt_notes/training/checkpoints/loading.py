@@ -25,6 +25,7 @@ def load(checkpoint: str | os.PathLike[str], like: Tree = None) -> Run:
     """The run that ``fit`` last saved in a directory, with no training.
 
     Args:
+        checkpoint: The directory.
         like: The parameters that ``fit`` was given, or others of that structure. They supply the
             frozen leaves, which are not saved. Without them, ``params`` is a dict from paths to
             arrays. ``optimizer_state`` always is, and ``fit`` takes it so.

@@ -35,6 +35,8 @@ def _checked(check: checks.Range, name: str, value: Any) -> Any:
 def hoeffding_bound(hypotheses: Any, samples: Any, epsilon: Any, *, in_bits: bool = False) -> Any:
     """min(1, 2|H|·exp(−2Nε²)): the chance, at most, that N samples misjudge any hypothesis by ε.
 
+    https://doi.org/10.1080/01621459.1963.10500830
+
     >>> print(jn.hoeffding_bound(10_000, [100, 500, 1000], 0.1).round(4))
     [1.    0.908 0.   ]
     """

@@ -95,6 +95,7 @@ def cross_validate(
     """``fit`` from the same start once for each fold, which is held out as its validation data.
 
     Args:
+        data: A pytree of arrays with one leading axis of rows.
         folds: How many. Every row is in exactly one, also where they cannot be equal.
         stratify, groups: As for ``split``.
         split_seed: For the folds. It is apart from ``seed``, so that runs compare on equal folds.

@@ -25,6 +25,7 @@ def split(
     Every row is in exactly one part. Rows keep their order, and pandas objects their labels.
 
     Args:
+        data: A pytree of arrays or tables with one leading axis of rows.
         stratify: A class for each row. Each part gets its share of each class.
         groups: A label for each row, such as the patient. A group is never divided.
 
