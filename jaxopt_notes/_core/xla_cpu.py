@@ -53,6 +53,15 @@ def only_if(flag: jax.Array, compute: Callable[[], jax.Array], zero: jax.Array) 
     return jnp.where(flag, compute(), zero)
 
 
+def zeroed_at(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """With 0 at one place in each row. A CPU writes that in place, and sums it the faster."""
+    if not is_in_use():
+        return jnp.where(jax.nn.one_hot(index, rows.shape[-1], dtype=bool), 0, rows)
+    zeroed = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
+    zeros = jnp.zeros_like(index, rows.dtype)
+    return jnp.vectorize(zeroed, signature="(n),(),()->(n)")(rows, zeros, index)
+
+
 def hidden_range(count: int, vector: jax.Array) -> list[Any]:
     """0, 1, …, count − 1, where XLA cannot see that they are constants.
 

@@ -78,7 +78,8 @@ class Domain(NamedTuple):
 
 def _is_distribution(p: Any) -> Any:
     """The slack is for half precision and for probabilities written with few digits."""
-    spoiled_if_negative = p.__array_namespace__().minimum(p, 1e30 * p)
+    huge = 1e30 + p[..., :1]  # XLA would store a constant that two arrays share, in their size
+    spoiled_if_negative = p.__array_namespace__().minimum(p, huge * p)
     return abs(spoiled_if_negative.sum(-1, keepdims=True) - 1) < 0.02
 
 

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes.losses._inputs import one_hot, pick
-from jaxopt_notes.losses._reduce import LARGE
+from jaxopt_notes._core import trees, xla_cpu
+from jaxopt_notes.losses._inputs import pick
+from jaxopt_notes.losses._reduce import LARGE, product
 
 _Arrays = tuple[jax.Array, ...]
 _HUGE = 2.0**100
@@ -21,74 +22,89 @@ def softplus(x: jax.Array) -> jax.Array:
     return softplus_pair(x)[1]
 
 
-def step(x: jax.Array) -> jax.Array:
-    """1 for x > 0 and 0 for x = 0. On a CPU, XLA fuses arithmetic into a sum, but not a select."""
-    return jax.lax.stop_gradient(jnp.minimum(x * (1 / jnp.finfo(x.dtype).tiny), 1))
-
-
 def _capped(logits: jax.Array) -> jax.Array:
     """+∞ counts as the largest float, so that it wins outright."""
     return jnp.minimum(logits, jnp.finfo(logits.dtype).max)
 
 
-@jax.custom_jvp
-def log_softmax(logits: jax.Array) -> jax.Array:
-    """Log-probabilities, with full relative accuracy even for a probability close to 1."""
+def below_largest(logits: jax.Array) -> jax.Array:
+    """The logits less the largest of their row, which counts as a constant."""
     shifted = _capped(logits) - _capped(logits.max(-1, keepdims=True))
-    below = step(-shifted)
-    others = (jnp.exp(shifted) * below).sum(-1, keepdims=True)
-    return shifted - jnp.log1p(others + ((1 - below).sum(-1, keepdims=True) - 1))
+    return trees.straight_through(logits, shifted)
 
 
-@log_softmax.defjvp
-def _log_softmax_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[jax.Array, jax.Array]:
-    logs = log_softmax(*primals)
-    return logs, tangents[0] - (jnp.exp(logs) * tangents[0]).sum(-1, keepdims=True)
+@jax.custom_jvp
+def log_sum_exp(shifted: jax.Array) -> jax.Array:
+    """For rows whose largest entry is 0, with full relative accuracy however small the rest is."""
+    terms = jnp.exp(shifted)
+    rest = jnp.minimum(terms, _HUGE * abs(1 - terms)).sum(-1)  # of those that are not 1
+    return jnp.log1p(rest + (jnp.round(terms.sum(-1) - rest) - 1))
 
 
+@log_sum_exp.defjvp
+def _log_sum_exp_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[jax.Array, jax.Array]:
+    terms = jnp.exp(*primals)
+    return log_sum_exp(*primals), (terms * tangents[0]).sum(-1) / terms.sum(-1)
+
+
+def _apart(logits: jax.Array, labels: jax.Array, kept: jax.Array | None) -> _Arrays:
+    """The label's shifted logit, and the exponentials of the others, which it would swallow."""
+    largest = jax.lax.stop_gradient(_capped(logits.max(-1)))
+    own, shifted = _capped(pick(logits, labels)) - largest, _capped(logits) - largest[..., None]
+    if kept is not None:
+        own, shifted = jnp.where(kept, own, 0), jnp.where(kept[..., None], shifted, -jnp.inf)
+    return own, xla_cpu.zeroed_at(jnp.exp(shifted), labels)
+
+
+@jax.custom_jvp
 def surprisal(logits: jax.Array, labels: jax.Array, kept: jax.Array | None) -> jax.Array:
     """−log softmax(logits)[label], and 0 for rows that are not ``kept``, whatever they hold."""
-    if logits.shape[-1] > 2**24:
-        raise ValueError("cross_entropy takes at most 2²⁴ classes; sample them with nce")
-    return _surprisal(logits, labels.astype(int), kept)[0]
+    own, others = _apart(logits, labels, kept)
+    return jnp.log1p(others.sum(-1) + jnp.expm1(own)) - own
+
+
+@surprisal.defjvp
+def _surprisal_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[jax.Array, jax.Array]:
+    own, others = _apart(*primals)
+    rest = others.sum(-1)
+    change = (others * tangents[0]).sum(-1) - rest * pick(tangents[0], primals[1])
+    return surprisal(*primals), change / (rest + jnp.exp(own))
 
 
 @jax.custom_jvp
-def _surprisal(logits: jax.Array, labels: jax.Array, kept: jax.Array | None) -> _Arrays:
-    """The loss, a shift for each row, and log Σ exp(logits − shift)."""
-    own = _capped(pick(logits, labels))
-    kept = jnp.ones(labels.shape, bool) if kept is None else kept
+def expected(targets: jax.Array, logits: jax.Array) -> jax.Array:
+    """Σ target·``below_largest(logits)``. Only 0·∞ needs the slower, guarded sum."""
 
-    def others(logits: jax.Array, shift: jax.Array) -> jax.Array:
-        """The other classes are summed without the label, whose term would swallow small ones."""
-        classes = jnp.arange(logits.shape[-1], dtype=logits.dtype)
-        ceiling = abs(_HUGE * classes - _HUGE * labels.astype(logits.dtype)[..., None])
-        return jnp.minimum(jnp.exp(logits - shift[..., None]), ceiling).sum(-1)
-
-    def from_largest() -> _Arrays:
-        largest = _capped(logits.max(-1))
-        return largest, others(_capped(logits), largest)
+    def guarded() -> jax.Array:
+        return product(targets, below_largest(logits)).sum(-1)
 
     if logits.size < LARGE:
-        shift, rest = from_largest()
-    else:
-        # Shifting by the label's logit saves the pass for the largest, and only a loss above 69
-        # reaches the ceiling.
-        quick = others(logits, own)
-        fits = ((quick < _HUGE) | ~kept).all()
-        shift, rest = jax.lax.cond(fits, lambda: (own, quick), from_largest)
-    log_sum = jnp.log1p(rest + jnp.expm1(own - shift))
-    loss = log_sum + (shift - own)
-    return tuple(jnp.where(kept, x, 0) for x in (loss, shift, log_sum))
+        return guarded()
+    plain = (targets * (logits - logits.max(-1, keepdims=True))).sum(-1)
+    return jax.lax.cond(jnp.isnan(plain).any(), guarded, lambda: plain)
 
 
-@_surprisal.defjvp
-def _surprisal_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[_Arrays, _Arrays]:
-    logits, labels, kept = primals
-    loss, shift, log_sum = outputs = _surprisal(*primals)
-    shifted = _capped(logits) - shift[..., None]
-    if kept is not None:
-        shifted = jnp.where(kept[..., None], shifted, -jnp.inf)
-    is_label, others = one_hot(labels, logits.shape[-1]), jnp.exp(shifted - log_sum[..., None])
-    change = (jnp.where(is_label, jnp.expm1(-loss)[..., None], others) * tangents[0]).sum(-1)
-    return outputs, (change, jnp.zeros_like(shift), change + pick(tangents[0], labels))
+expected.defjvps(
+    lambda dt, _, t, x: (dt * jnp.where((t == 0) & (x == -jnp.inf), 0, below_largest(x))).sum(-1),
+    lambda dx, _, t, x: (t * dx).sum(-1),
+)
+
+
+def _ratio(p: jax.Array, q: jax.Array) -> jax.Array:
+    return jnp.where(p == 0, 1, p) / jnp.where(p == 0, 1, q)
+
+
+def _log_ratio(p: jax.Array, q: jax.Array) -> jax.Array:
+    return jnp.where(p == 0, -1, jnp.log(_ratio(p, q)))
+
+
+@jax.custom_jvp
+def relative_entropy(p: jax.Array, q: jax.Array) -> jax.Array:
+    """p·log(p / q), which is 0 and flat where p is 0."""
+    return p * _log_ratio(p, q)
+
+
+relative_entropy.defjvps(
+    lambda dp, _, p, q: dp * (_log_ratio(p, q) + 1),
+    lambda dq, _, p, q: -dq * jnp.where(p == 0, 0, _ratio(p, q)),
+)

@@ -10,7 +10,14 @@ from jaxopt_notes._core import checks, trees
 from jaxopt_notes.losses import _inputs
 from jaxopt_notes.losses._inputs import DISTRIBUTIONS, PROBABILITIES, WEIGHTS, ArrayLike, alike
 from jaxopt_notes.losses._reduce import Counted, Reduction, product, reduced
-from jaxopt_notes.losses._stable import log_softmax, softplus_pair, step, surprisal
+from jaxopt_notes.losses._stable import (
+    below_largest,
+    expected,
+    log_sum_exp,
+    relative_entropy,
+    softplus_pair,
+    surprisal,
+)
 
 
 def binary_cross_entropy(
@@ -110,11 +117,12 @@ def _cross_entropy(
     smoothing: jax.Array | None,
 ) -> jax.Array | Counted:
     kept = None if ignored is None else labels != ignored
-    losses, spread = surprisal(logits, labels, kept), None
+    losses, spread = surprisal(logits, labels.astype(int), kept), None
     if smoothing is not None:
         logits = logits if kept is None else jnp.where(kept[..., None], logits, 0)
         possible = logits > -jnp.inf
-        logs = jnp.where(possible, log_softmax(logits), 0)
+        shifted = below_largest(logits)
+        logs = jnp.where(possible, shifted - log_sum_exp(shifted)[..., None], 0)
         logs = logs if class_weights is None else logs * class_weights
         losses, spread = (1 - smoothing) * losses, -smoothing * logs.sum(-1) / possible.sum(-1)
     return _by_class(losses, labels, logits.shape[-1], class_weights, ignored, spread)
@@ -206,7 +214,9 @@ def soft_cross_entropy(
 
 
 def _soft_cross_entropy(logits: jax.Array, targets: jax.Array, valid: list[Any]) -> jax.Array:
-    return -_row_sums(product(targets, log_softmax(logits)), valid)
+    targets = targets.astype(jnp.result_type(logits, targets))
+    losses = targets.sum(-1) * log_sum_exp(below_largest(logits)) - expected(targets, logits)
+    return _if_valid(losses, valid)
 
 
 def kl(
@@ -233,13 +243,12 @@ def kl(
 
 
 def _kl(p: jax.Array, q: jax.Array, valid: list[Any]) -> jax.Array:
-    present = step(p)
-    logs = jnp.log(p + (1 - present)) - jnp.log(q * present + (1 - present))
-    return _row_sums(p * logs, valid)
+    return _if_valid(relative_entropy(p, q.astype(jnp.result_type(p, q))).sum(-1), valid)
 
 
 def _kl_of_logs(log_p: jax.Array, log_q: jax.Array, valid: list[Any]) -> jax.Array:
-    return _row_sums(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q), valid)
+    terms = jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q)
+    return _if_valid(terms.sum(-1), valid)
 
 
 def _checked_rows(
@@ -254,8 +263,8 @@ def _checked_rows(
     return [*named.values()], [domain.factor(name, x) for name, x in named.items()]
 
 
-def _row_sums(terms: jax.Array, valid: list[Any]) -> jax.Array:
-    return terms.sum(-1) * math.prod(valid, start=jnp.ones(1, terms.dtype))[..., 0]
+def _if_valid(losses: jax.Array, valid: list[Any]) -> jax.Array:
+    return losses * math.prod(valid, start=jnp.ones(1, losses.dtype))[..., 0]
 
 
 def _distributions(**named: ArrayLike) -> list[ArrayLike]:

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax.test_util import check_grads
 
 import jaxopt_notes as jn
@@ -203,7 +204,7 @@ def test_complex_residuals():
 
 
 @pytest.mark.parametrize("spread", [1, 100], ids=["ordinary", "overflowing"])
-def test_large_inputs_take_a_shortcut_to_the_same_numbers(spread):
+def test_large_inputs_give_the_numbers_of_their_rows(spread):
     rng = np.random.default_rng(0)
     logits, labels = spread * rng.standard_normal((40, 500), "f"), rng.integers(500, size=40)
     logits[0, labels[0]], logits[1, labels[1] - 1], logits[2], labels[2] = 40, -INF, np.nan, -1
@@ -217,3 +218,52 @@ def test_large_inputs_take_a_shortcut_to_the_same_numbers(spread):
     np.testing.assert_allclose(each, by_row[1], rtol=1e-5, equal_nan=False)
     np.testing.assert_allclose(gradient, by_row[0], rtol=1e-4, atol=1e-30, equal_nan=False)
     assert jn.losses.mse(np.full(20_000, 1e19), np.zeros(20_000)) == pytest.approx(1e38, rel=1e-5)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_large_soft_cross_entropy_and_its_slopes_in_both_arguments(masked):
+    rng = np.random.default_rng(0)
+    logits, targets = rng.standard_normal((40, 500), "f"), rng.dirichlet(np.ones(500), 40)
+    logits[0, 0], targets[0] = 40, np.eye(500)[0]
+    logits[0, 1] = -INF if masked else 0
+    logs = np.nan_to_num(scipy.special.log_softmax(logits.astype(float), 1), neginf=0)
+    each, pull_back = jax.vjp(
+        lambda *x: jn.losses.soft_cross_entropy(*x, reduction="none"), logits, targets
+    )
+    by_logits, by_targets = pull_back(np.ones(40, "f"))
+    assert each[0] == pytest.approx(np.exp(logits[0, 1:] - 40.0).sum(), rel=1e-5, abs=0)
+    np.testing.assert_allclose(each[1:], -(targets * logs).sum(1)[1:], rtol=1e-5)
+    np.testing.assert_allclose(by_logits, scipy.special.softmax(logits, 1) - targets, atol=1e-6)
+    np.testing.assert_allclose(by_targets, -logs, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 1e-25, 1e25, 0])
+def test_a_large_cosine_does_not_depend_on_the_length_of_a_vector(size):
+    a, b = np.random.default_rng(0).standard_normal((2, 40, 500), "f")
+    lengths = np.linalg.norm(a, axis=1, keepdims=True)
+    own, other = a / lengths, b / np.linalg.norm(b, axis=1, keepdims=True)
+    cosines = (own * other).sum(1, keepdims=True)
+    factors, counts = np.ones((2, 40, 1), "f")
+    factors[3], counts[3] = size, size > 0
+    each, pull_back = jax.vjp(
+        lambda a: jn.losses.cosine_embedding(a, b, np.ones(40), reduction="none"), a * factors
+    )
+    np.testing.assert_allclose(each, 1 - (counts * cosines)[:, 0], rtol=1e-6)
+    slopes = counts * (cosines * own - other) / lengths
+    np.testing.assert_allclose(pull_back(np.ones(40, "f"))[0] * factors, slopes, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["soft_cross_entropy", "kl", "cosine_embedding"])
+def test_second_derivatives_in_both_arguments(name, float64):
+    first, second, *rest = INPUTS[name]
+    loss = jax.jit(lambda *pair: loss_named(name)(*pair, *rest))
+    check_grads(loss, (first, second), order=2, modes=("fwd", "rev"), eps=1e-7, atol=1e-3)
+
+
+def test_rows_may_be_split_over_an_explicit_axis():
+    logits, labels = np.random.default_rng(0).standard_normal((8, 12), "f"), np.arange(8)
+    both = jax.jit(jax.value_and_grad(jn.losses.cross_entropy))
+    expected = both(logits, labels)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        found = both(*jax.device_put((logits, labels), jax.P("data")))
+    chex.assert_trees_all_close(jax.device_get(found), jax.device_get(expected), atol=1e-6)
