@@ -2,7 +2,8 @@
 
 The model is an MLP 64-32-10 on the digits, with Adam and batches of 32. Everyone measures the
 validation loss after each epoch. The loops donate their buffers and slice their batches in NumPy,
-which is the fastest way to feed them on a CPU; one more loop indexes JAX arrays, as many users do.
+which is the fastest way to feed them on a CPU. The last two peers are ``fit`` itself under a plain
+``jax.jit`` and ``jax.vmap``, which shows what a sweep gains by its recording and its threads.
 """
 
 import functools
@@ -57,11 +58,6 @@ def usual(jobs, epochs):
     ]
 
 
-def indexing_jax_arrays(jobs, epochs):
-    """The usual loop, with its data on the device."""
-    return usual([(rate, jax.device_put(data)) for rate, data in jobs], epochs)
-
-
 def careful(jobs, epochs):
     """One jitted step for all runs, with the rate as an argument."""
 
@@ -93,11 +89,20 @@ def vmapped_folds(epochs):
     return loop(folds_step, folds_validate, *fresh(5), *data, epochs, axis=1)
 
 
-def sweep(epochs):
-    def train(rate):
-        return jn.fit(loss, START, jn.adam(rate), TRAIN, epochs, validation=VALIDATION)
+def trainer(epochs):
+    return lambda rate: jn.fit(loss, START, jn.adam(rate), TRAIN, epochs, validation=VALIDATION)
 
-    return jn.sweep(train, rate=RATES, progress=False).validation_loss
+
+def sweep(epochs):
+    return jn.sweep(trainer(epochs), rate=RATES, progress=False).validation_loss
+
+
+def fit_under_jit(epochs):
+    return [*map(jax.jit(trainer(epochs)), RATES)]
+
+
+def fit_under_vmap(epochs):
+    return jax.vmap(trainer(epochs))(jnp.array(RATES))
 
 
 def cross_validate(epochs):
@@ -105,17 +110,17 @@ def cross_validate(epochs):
 
 
 def main():
-    peers = "Usual loop", "The same on JAX arrays", "Loop with one jitted step", "Hand-vmapped loop"
+    peers = "Usual loop", "Loop with one jitted step", "Hand-vmapped loop", "jit", "vmap"
     table(f"Model selection, {EPOCHS} epochs", "Work", "Compile time", "Ours", *peers)
     rates, folds = [(rate, (TRAIN, VALIDATION)) for rate in RATES], [(1e-3, x) for x in FOLDS]
-    for name, ours, jobs, vmapped in [
-        ("16 rates", sweep, rates, vmapped_rates),
-        ("5 folds", cross_validate, folds, vmapped_folds),
+    for name, ours, jobs, others in [
+        ("16 rates", sweep, rates, [vmapped_rates, fit_under_jit, fit_under_vmap]),
+        ("5 folds", cross_validate, folds, [vmapped_folds]),
     ]:
-        loops = [functools.partial(kind, jobs) for kind in (usual, indexing_jax_arrays, careful)]
-        runs = [functools.partial(run, EPOCHS) for run in (ours, *loops, vmapped)]
+        loops = [functools.partial(kind, jobs) for kind in (usual, careful)]
+        runs = [functools.partial(run, EPOCHS) for run in (ours, *loops, *others)]
         report(name, "included", cold_race(*runs, rounds=2))
-        report(name, "second call", race(*runs, rounds=1, warm_up=1))
+        report(name, "second call", race(*runs, rounds=2, warm_up=1))
 
 
 def report(name, kind, times):

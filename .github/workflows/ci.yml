@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.13"] # the oldest JAX that is supported, and the newest
+        python: ["3.11", "3.13"] # each gets the newest JAX that it can run
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

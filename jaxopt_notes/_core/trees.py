@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 Tree = Any
 Path = jax.tree_util.KeyPath
@@ -158,6 +159,16 @@ def root_mean_square(x: jax.Array) -> jax.Array:
     return sqrt(abs_square(x).sum() / max(x.size, 1))
 
 
+def lengths(x: jax.Array, axis: Any = None) -> jax.Array:
+    """Along an axis, which is kept. Their derivative is 0 at 0."""
+    return sqrt(abs_square(x).sum(axis, keepdims=True))
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """With the precision that accelerators would lower."""
+    return jnp.matmul(a, b, precision="highest")
+
+
 def magnitude(x: jax.Array) -> jax.Array:
     """|x|, with derivative 0 at 0."""
     return abs(x) if is_complex(x) else jnp.sign(x) * x
@@ -214,7 +225,7 @@ def scrambled(x: jax.Array) -> jax.Array:
 
 def total(tree: Tree) -> jax.Array:
     """The sum of every number in a tree."""
-    return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
+    return jnp.asarray(optax.tree.sum(tree))
 
 
 def dot(a: Tree, b: Tree) -> jax.Array:
@@ -258,7 +269,3 @@ def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm over all leaves: right whenever it is representable, flat at 0."""
     length, unit = norm_in_units(tree)
     return length * unit
-
-
-def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_notes._core import checks, inputs, trees
 from jaxopt_notes._core.trees import Tree, each
@@ -158,7 +159,7 @@ class Batched(abc.ABC):
             rows = self.rows_at(index)
             after, y = self.apply(functools.partial(wide, carry), index)
             shares = each(lambda x: x * (trees.in_precision_of(rows, x) / unit), y)
-            return trees.choose(rows > 0, after, carry), shares
+            return optax.tree.where(rows > 0, after, carry), shares
 
         carry, total = _sum(term, carry, sum(count for count, _ in self.runs))
         return carry, each(lambda x: x / (trees.in_precision_of(self.rows, x) / unit), total)

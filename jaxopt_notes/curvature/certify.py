@@ -17,11 +17,11 @@ from jaxopt_notes.curvature.tolerances import (
 )
 from jaxopt_notes.linalg.newton import Newton, NewtonSystem, signs
 
-# The directions that are probed. The last two need a history.
+# The directions that are probed. The last two need a trajectory.
 _NEWTON, _LEAST_CURVATURE, _ALL_VARIABLES, _INSENSITIVE, _PATH = range(5)
 
 
-class History(NamedTuple):
+class Trajectory(NamedTuple):
     """What a solver knows besides the point: the only scale of a variable that goes to 0."""
 
     start: Sample
@@ -58,7 +58,7 @@ def certify(
     system: NewtonSystem,
     model: Newton,
     tolerances: Tolerances,
-    history: History | None = None,
+    trajectory: Trajectory | None = None,
     smooth: bool = True,
 ) -> Certificate:
     """Judge a point by its Newton step, and check that against the function on both sides.
@@ -78,13 +78,13 @@ def certify(
     resolution = roundings @ roundings
 
     exact = (abs(step) <= tolerances.noise * abs(here.x)).all()
-    if history is not None:
-        exact |= _is_degenerate_limit(here, step, decrease, history, tolerances)
-    sizes = abs(here.x) if history is None else history.sizes(here.x)
+    if trajectory is not None:
+        exact |= _is_degenerate_limit(here, step, decrease, trajectory, tolerances)
+    sizes = abs(here.x) if trajectory is None else trajectory.sizes(here.x)
     # Only a variable that may be on its way to 0 is measured by how far it has come.
     may_vanish = model.singular | (abs(here.x) <= REMAINING_STEPS * abs(step))
     short = (abs(step) <= tolerances.step * jnp.where(may_vanish, sizes, abs(here.x))).all()
-    if history is None:  # an offset makes any step look short, but cannot hide what it gains
+    if trajectory is None:  # an offset makes any step look short, but cannot hide what it gains
         short &= ~tolerances.is_visible(decrease, here.value, resolution)
     invisible = _is_invisible(here, system, model, decrease, resolution, tolerances)
     reliable = model.reliable & ~_misses_a_slope(here, system, model, decrease, tolerances)
@@ -93,10 +93,10 @@ def certify(
     level = _level(here, PROBE_MARGIN * decrease + resolution, model, tolerances, smooth)
     stretch = jnp.sqrt(level) * jnp.where(free_decrease > 0, jax.lax.rsqrt(free_decrease), 0)
     directions = _directions(system, model, stretch, level, tolerances)
-    if history is not None:
-        insensitive = _insensitive(here, model, history, tolerances)
-        directions += _far_directions(here, insensitive, history)
-    wanted = candidate if history is None else candidate | history.stalled
+    if trajectory is not None:
+        insensitive = _insensitive(here, model, trajectory, tolerances)
+        directions += _far_directions(here, insensitive, trajectory)
+    wanted = candidate if trajectory is None else candidate | trajectory.stalled
     ways = jnp.where(wanted, jnp.stack(directions), 0)
     rays = probe(sample, here, ways, level / 4, smooth)
 
@@ -104,8 +104,8 @@ def certify(
     allowed = level + _slope_error(here, stretch * model.step, model, tolerances)
     quadratic = ~(abs(rays.slope[_NEWTON] - predicted) > allowed).any()
     saturated = jnp.array(False)
-    if history is not None:
-        saturated = _is_saturated(rays, insensitive * history.start.gradient)
+    if trajectory is not None:
+        saturated = _is_saturated(rays, insensitive * trajectory.start.gradient)
     way_down = _way_down(here, rays, ways, saturated, model.curves_down)
     # Negative curvature along which f does not fall is as doubtful as none.
     singular = model.singular | (model.curves_down & ~way_down.any())
@@ -163,17 +163,21 @@ def _is_invisible(
 
 
 def _is_degenerate_limit(
-    here: Sample, step: jax.Array, decrease: jax.Array, history: History, tolerances: Tolerances
+    here: Sample,
+    step: jax.Array,
+    decrease: jax.Array,
+    trajectory: Trajectory,
+    tolerances: Tolerances,
 ) -> jax.Array:
     """Whether next to nothing is left of the way and of the descent, as toward the minimum of x⁴.
 
     In a curved valley, steps are short as well, but each takes only a small share of f.
     """
-    value, descent = abs(here.value), history.descent(here)
+    value, descent = abs(here.value), trajectory.descent(here)
     left = jnp.where(decrease <= tolerances.vanishing * value, decrease, jnp.fmax(decrease, value))
-    share = jnp.where(history.stalled, tolerances.degenerate, tolerances.extreme)
-    near = (abs(step) <= share * history.travel + tolerances.rounding * abs(here.x)).all()
-    creeping = (here.noise < decrease) & (decrease < value / 4) & ~history.stalled
+    share = jnp.where(trajectory.stalled, tolerances.degenerate, tolerances.extreme)
+    near = (abs(step) <= share * trajectory.travel + tolerances.rounding * abs(here.x)).all()
+    creeping = (here.noise < decrease) & (decrease < value / 4) & ~trajectory.stalled
     return near & (left <= tolerances.vanishing * descent) & ~creeping
 
 
@@ -207,19 +211,21 @@ def _directions(
     return [system.lift(way) for way in ways]
 
 
-def _far_directions(here: Sample, insensitive: jax.Array, history: History) -> list[jax.Array]:
+def _far_directions(
+    here: Sample, insensitive: jax.Array, trajectory: Trajectory
+) -> list[jax.Array]:
     """The last two. They are on the scale of the run, where a plateau shows its edge."""
-    path = here.x - history.start.x
-    onward = jnp.where(path != 0, path, trees.nonzero(history.sizes(here.x)) * signs(path))
+    path = here.x - trajectory.start.x
+    onward = jnp.where(path != 0, path, trees.nonzero(trajectory.sizes(here.x)) * signs(path))
     return [insensitive * onward / 2, path / 16]
 
 
 def _insensitive(
-    here: Sample, model: Newton, history: History, tolerances: Tolerances
+    here: Sample, model: Newton, trajectory: Trajectory, tolerances: Tolerances
 ) -> jax.Array:
     """The variables whose curvature, over their whole way, is nothing to f or its first slope."""
-    span = history.travel / trees.nonzero(model.scales)
-    faded = span < tolerances.half_digits * abs(history.start.gradient) * model.scales
+    span = trajectory.travel / trees.nonzero(model.scales)
+    faded = span < tolerances.half_digits * abs(trajectory.start.gradient) * model.scales
     return (model.scales == 0) | (faded & (span * span <= here.noise))
 
 

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.checks import Seed
 from jaxopt_notes._core.compilation import lenient
 from jaxopt_notes._core.select import Selection
-from jaxopt_notes._core.trees import Tree, choose
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import Loss
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes.curvature import evidence, products
@@ -312,7 +313,7 @@ def _with_scaled_variables(setting: _Setting, first: _FirstOrder, plain: _Second
         undecided = ~plain.is_decided & ~(first.falls & (scaled.code == Kind.MINIMUM))
         doubtful = (abs(plain.ends) <= plain.zero) | (jnp.sign(plain.ends) != jnp.sign(scaled.ends))
         corrected = doubtful & undecided & scaled.is_decided
-        return choose(corrected[0], scaled, plain)._replace(
+        return optax.tree.where(corrected[0], scaled, plain)._replace(
             code=jnp.where(undecided, scaled.code, plain.code),
             miss_probability=jnp.where(undecided, scaled.miss_probability, plain.miss_probability),
             ends=jnp.where(corrected, scaled.ends, plain.ends),

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
@@ -186,7 +187,7 @@ def _search(objective: Objective, index: int, max_steps: int, key: jax.Array) ->
             there.stationary & (there.decrease < here.decrease / 2)
         )  # no more digits
         accept = ~found & (lost | (error < 0.5) | arrived)
-        place = jax.tree.map(lambda a, b: jnp.where(accept, a, b), there, here)
+        place = optax.tree.where(accept, there, here)
         slope = trees.norm(place.slopes)
         better = found | arrived | (slope < walk.best_slope)
         return _Walk(

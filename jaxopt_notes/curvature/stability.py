@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, trees
@@ -172,7 +173,7 @@ def _seasoned(optimizer: Link, objective: Objective, state: Any) -> Any:
     if not trees.is_traced(is_fresh) and not is_fresh:
         return state
     _, stepped = optimizer.update(_gradient(objective), fresh, objective.params)
-    return trees.choose(is_fresh, stepped, state) if trees.is_traced(is_fresh) else stepped
+    return optax.tree.where(is_fresh, stepped, state) if trees.is_traced(is_fresh) else stepped
 
 
 @compiled

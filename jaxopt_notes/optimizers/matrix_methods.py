@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes import transforms as t
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.trees import abs_square, each, nonzero
+from jaxopt_notes._core.trees import abs_square, each, matmul, nonzero
 from jaxopt_notes.optimizers._shared import decay_weights, mean, rms, series
 from jaxopt_notes.transforms.eigenbasis import gram, rotated
 from jaxopt_notes.transforms.matrices import STACKS, USUAL, Axes
@@ -194,7 +194,7 @@ def inverse_fourth_roots(eps: NonNegative) -> Link:
     def inverse_root(matrix: jax.Array) -> jax.Array:
         values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
         shares = jnp.maximum(values / nonzero(values[-1]), 0) + trees.in_precision_of(eps, values)
-        return jnp.matmul(vectors * shares**-0.25, vectors.T.conj(), precision="highest")
+        return matmul(vectors * shares**-0.25, vectors.T.conj())
 
     return t.pointwise(jax.vmap(inverse_root))
 
@@ -309,12 +309,10 @@ def in_top_subspace(link: Link, rank: Count, interval: Period, scale: Real) -> L
     def into(g: jax.Array, p: jax.Array) -> jax.Array:
         if g.ndim < 3:
             return g
-        return jnp.matmul(
-            p.mT.conj(), g if g.shape[1] >= g.shape[2] else g.mT.conj(), precision="highest"
-        )
+        return matmul(p.mT.conj(), g if g.shape[1] >= g.shape[2] else g.mT.conj())
 
     def back(y: jax.Array, p: jax.Array) -> jax.Array:
-        return y if y.ndim < 3 else times(scale)(jnp.matmul(p, y, precision="highest"))
+        return y if y.ndim < 3 else times(scale)(matmul(p, y))
 
     def upright(x: jax.Array, like: jax.Array) -> jax.Array:
         return x if x.shape == like.shape else x.mT.conj()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 
 from jaxopt_notes._core import checks, inputs, trees
@@ -14,7 +15,7 @@ from jaxopt_notes._core.compilation import precise
 from jaxopt_notes._core.results import Status
 from jaxopt_notes._core.select import Selection
 from jaxopt_notes._core.tracing import Traced, trace
-from jaxopt_notes._core.trees import Tree, choose
+from jaxopt_notes._core.trees import Tree
 from jaxopt_notes._objective.calling import scalar
 from jaxopt_notes._objective.objective import Objective, analysis
 from jaxopt_notes._objective.reading import arguments
@@ -33,7 +34,7 @@ _COOLING = {
 }
 
 
-class _Plan(NamedTuple):
+class _Schedule(NamedTuple):
     chains: int
     steps_per_stage: int
     temperature: Any
@@ -95,7 +96,7 @@ def anneal(
         cooling = _COOLING[cooling]
     else:
         cooling = trace(cooling, (0.5,))
-    plan = _Plan(
+    plan = _Schedule(
         count("chains", chains),
         -(-count("steps", steps) // _STAGES),
         None if temperature is None else checks.positive("temperature", temperature),
@@ -115,7 +116,7 @@ def anneal(
 
 
 @precise
-def _discrete(value: Traced, start: Tree, move: Traced, plan: _Plan) -> Result:
+def _discrete(value: Traced, start: Tree, move: Traced, plan: _Schedule) -> Result:
     def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.split(key, shape)
 
@@ -123,7 +124,7 @@ def _discrete(value: Traced, start: Tree, move: Traced, plan: _Plan) -> Result:
 
 
 @analysis
-def _continuous(objective: Objective, region: Region, plan: _Plan, polish: bool) -> Result:
+def _continuous(objective: Objective, region: Region, plan: _Schedule, polish: bool) -> Result:
     lower, upper = Box.of(region, objective.point).bounds
     x0 = jnp.clip(objective.point, lower, upper) * jnp.where(lower <= upper, 1, jnp.nan)
     reach = jnp.where(jnp.isfinite(upper - lower), upper - lower, 10 * jnp.maximum(abs(x0), 1))
@@ -160,7 +161,7 @@ def _search(
     start: Tree,
     draw: Callable[[jax.Array, tuple[int, ...]], jax.Array],
     move: Callable[[jax.Array, Tree, jax.Array], Tree],
-    plan: _Plan,
+    plan: _Schedule,
 ) -> Result:
     """Stage 0 accepts every finite move, which spreads the chains and measures f's changes."""
     shape = plan.steps_per_stage, plan.chains
@@ -181,8 +182,8 @@ def _search(
             value = f(x)
             rise = value - walker.value
             accept = (rise < -now * jnp.log(drawn[1])) | (rise <= 0)
-            here = choose(accept, (x, value), walker[:2])
-            best = choose(value < walker.best_value, (x, value), walker[2:])
+            here = optax.tree.where(accept, (x, value), walker[:2])
+            best = optax.tree.where(value < walker.best_value, (x, value), walker[2:])
             return _Walker(*here, *best), (accept, jnp.where(jnp.isfinite(rise), abs(rise), 0))
 
         walkers, (accepted, changes) = jax.lax.scan(

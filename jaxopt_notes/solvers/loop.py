@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_notes._core.coordinates import Coordinates
 from jaxopt_notes._core.results import Status
-from jaxopt_notes._core.trees import choose
 from jaxopt_notes.curvature.certify import Certificate, certify
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
@@ -113,7 +113,7 @@ def solve(
     code = jnp.where(outcome.code == RUNNING, Status.OUT_OF_STEPS, outcome.code)
     if options.subproblem is None:
         code = termination.explained(code, here, run.progress, problem.tolerances)
-    best = here if method.searches else choose(code == Status.SUCCESS, here, outcome.best)
+    best = here if method.searches else optax.tree.where(code == Status.SUCCESS, here, outcome.best)
     best = Sample(best.x, best.value / factor, best.gradient / factor)
     return outcome.padded(here.x)._replace(best=best, code=code)
 
@@ -152,7 +152,9 @@ def _iterate(problem: _Problem, first: _Run) -> tuple[_Run, jax.Array]:
         there, state, evaluations = method.step(surface, run.here, run.state)
         # Without a line search, a short step may only mean a small rate.
         share = tolerances.step if method.searches else tolerances.eps
-        slow = (abs(there.x - run.here.x) <= share * run.progress.history.sizes(run.here.x)).all()
+        slow = (
+            abs(there.x - run.here.x) <= share * run.progress.trajectory.sizes(run.here.x)
+        ).all()
         return _moved(problem, run._replace(state=state), there, evaluations), steps + 1, slow
 
     def goes_on(carry: tuple[_Run, jax.Array, jax.Array]) -> jax.Array:
@@ -171,7 +173,7 @@ def _iterate(problem: _Problem, first: _Run) -> tuple[_Run, jax.Array]:
 
 def _certify(problem: _Problem, here: Sample, progress: Progress) -> Certificate:
     surface, _, options, tolerances = problem
-    region, history = surface.region, progress.history
+    region, trajectory = surface.region, progress.trajectory
     # The Hessian of abs(z)² is NaN at 0 alone, so after a NaN it is taken a rounding away.
     nudge = tolerances.noise * jnp.where(here.x == 0, tolerances.eps, here.x)
     beside = region.inset(here.x + nudge * newton.signs(nudge), abs(nudge))
@@ -180,11 +182,11 @@ def _certify(problem: _Problem, here: Sample, progress: Progress) -> Certificate
     gradient = jnp.where((here.gradient == 0) & (x != here.x), 0, gradient)
 
     # A bound may block the way down that was found, and leave another one open in the interior.
-    system = region.newton_system(here.x, gradient, product, interior=history.stalled)
+    system = region.newton_system(here.x, gradient, product, interior=trajectory.stalled)
     purpose: newton.Purpose = "search" if options.escape_saddles else "step"
     products = options.subproblem.products if options.subproblem else STEP
     model = newton.solve(system, eps, purpose, is_dense(x.size, products))
-    found = certify(surface.sample, here, system, model, tolerances, history, region.smooth)
+    found = certify(surface.sample, here, system, model, tolerances, trajectory, region.smooth)
     return found._replace(
         way_down=found.way_down * options.escape_saddles,
         # A subproblem is level in a variable for as long as its constraints are slack.
@@ -198,7 +200,7 @@ def _polish(problem: _Problem, run: _Run, certificate: Certificate, code: jax.Ar
     tries = jnp.select([code == RUNNING, code == Status.SUCCESS], [HALVINGS, 1], 0)
     tries = jnp.where(run.outcome.goes_on(options), tries, 0)
     there, evaluations = polish(
-        surface, run.here, certificate, run.progress.history, tolerances, tries
+        surface, run.here, certificate, run.progress.trajectory, tolerances, tries
     )
     moved = (there.x != run.here.x).any()
     outcome = run.outcome._replace(polish_steps=run.outcome.polish_steps + moved)
@@ -210,9 +212,11 @@ def _moved(problem: _Problem, run: _Run, there: Sample, evaluations: Any, steps:
     old, (_, method, options, tolerances) = run.outcome, problem
     horizon = options.subproblem and options.subproblem.horizon
     code = termination.divergence(there, run.progress.start, horizon, tolerances)
-    there = choose(there.value == -jnp.inf, run.here, there)
+    there = optax.tree.where(there.value == -jnp.inf, run.here, there)
     outcome = old.after(steps, there.x)._replace(
-        best=old.best if method.searches else choose(there.value < old.best.value, there, old.best),
+        best=old.best
+        if method.searches
+        else optax.tree.where(there.value < old.best.value, there, old.best),
         code=jnp.where(old.code == RUNNING, code, old.code),
         evaluations=old.evaluations + evaluations,
     )

@@ -132,14 +132,18 @@ def minimize(
 
 
 def solved(
-    solver: Callable[..., Result], objective: Objective, *args: Any, chosen: loop.Options
+    solver: Callable[..., Result],
+    objective: Objective,
+    *args: Any,
+    chosen: loop.Options,
+    mends: bool = True,
 ) -> Result:
     """The user's result. An eager call compiles each stage only after the one before has failed.
 
     They are the shortcut, the solver loop, and the loop with derivatives mended where they are NaN
     and the function is not. Under ``jit``, the function's operations decide about the last.
     """
-    mendable = is_dense(objective.size)
+    mendable = mends and is_dense(objective.size)
     if not trees.is_traced((objective, args, chosen)):
         found = solver(objective, *args, chosen._replace(rounds=not chosen.shortcut))
         if not trees.is_traced(found):

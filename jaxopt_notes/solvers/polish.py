@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes.curvature.certify import Certificate, History
+from jaxopt_notes.curvature.certify import Certificate, Trajectory
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers.methods.line_search import halve_until
@@ -14,7 +14,7 @@ def polish(
     surface: Surface,
     here: Sample,
     certificate: Certificate,
-    history: History,
+    trajectory: Trajectory,
     tolerances: Tolerances,
     tries: jax.Array,
 ) -> tuple[Sample, jax.Array]:
@@ -25,12 +25,14 @@ def polish(
     # Steps alone would never bring a variable to exactly 0.
     step, landing = certificate.step, abs(here.x + certificate.step)
     cancelled = landing <= tolerances.rounding * abs(step)
-    dwindling = (landing < abs(here.x)) & (abs(here.x) <= tolerances.eps * history.travel)
-    step = jnp.where(cancelled | (dwindling & (tries > 1) & ~history.stalled), -here.x, step)
+    dwindling = (landing < abs(here.x)) & (abs(here.x) <= tolerances.eps * trajectory.travel)
+    step = jnp.where(cancelled | (dwindling & (tries > 1) & ~trajectory.stalled), -here.x, step)
 
     # A short step needs less proof. A value near 0 may be what is left of much larger terms.
-    short = (abs(step) <= tolerances.degenerate * history.sizes(here.x)).all()
-    noise = jnp.where(short, here.cancellation + tolerances.eps * history.descent(here), here.noise)
+    short = (abs(step) <= tolerances.degenerate * trajectory.sizes(here.x)).all()
+    noise = jnp.where(
+        short, here.cancellation + tolerances.eps * trajectory.descent(here), here.noise
+    )
 
     def improves(there: Sample) -> jax.Array:
         change = there.value - here.value

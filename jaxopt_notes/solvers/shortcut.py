@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
@@ -135,7 +136,7 @@ def solve(surface: Surface, x0: jax.Array, options: Options) -> Outcome:
         new, is_first = _Model.at(surface, run.step.to), outcome.steps < 0
         quality = jnp.where(is_first, 0.5, _quality(old, new, run.step.decrease, tolerances))
         accepted = quality > 0.1
-        model = trees.choose(accepted, new, old)
+        model = optax.tree.where(accepted, new, old)
         was_whole = run.step.share == 1
         factor = jnp.select([~accepted, was_whole & (quality > 0.75)], [3, 0.03], 1)
         least = jnp.where(accepted, tolerances.eps, 0.1 / run.step.condition)

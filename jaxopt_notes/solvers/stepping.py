@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.coordinates import Coordinates
@@ -72,7 +73,7 @@ class Method(NamedTuple):
         change = jnp.where(known, units / old.units, jnp.nan)
         stale = ~old.units.any() | (jnp.nanmax(change) > _WORTH_A_RESTART * jnp.nanmin(change))
         units = jnp.where(known & (started | (x.size <= _FEW)), units, trees.nonzero(old.units))
-        return trees.choose(stale, State(self.init(x / units).memory, units), old)
+        return optax.tree.where(stale, State(self.init(x / units).memory, units), old)
 
 
 def _even_units(surface: Surface, x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
-from jaxopt_notes.curvature.certify import Certificate, History
+from jaxopt_notes.curvature.certify import Certificate, Trajectory
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import DRIFT, FAR, VISIBLE, Tolerances
 from jaxopt_notes.linalg.dense import STEP, is_dense
@@ -38,8 +38,8 @@ class Progress(NamedTuple):
         return cls(start, travel, travel, unknown, unknown, jnp.int32(0))
 
     @property
-    def history(self) -> History:
-        return History(self.start, self.travel, self.stalls > 0)
+    def trajectory(self) -> Trajectory:
+        return Trajectory(self.start, self.travel, self.stalls > 0)
 
     @property
     def has_drifted(self) -> jax.Array:
@@ -53,7 +53,7 @@ class Progress(NamedTuple):
         travel = jnp.maximum(self.travel, abs(there.x - self.start.x))
         fall, descent, left = (
             here.value - there.value,
-            self.history.descent(there),
+            self.trajectory.descent(there),
             abs(there.value),
         )
         # Toward a value of 0, each step may take much of what is left, and still next to nothing.
@@ -81,8 +81,10 @@ def status(
     converged = stalled | _has_converged(here, certificate, progress, tolerances)
     solved = certificate.stationary & converged & ~way_down
     # At a kink the predicted decrease is so large that the probes take anything for level.
-    kink = certificate.decrease > abs(here.value) + progress.history.descent(here)
-    halted = solved | (stalled & ~kink)
+    kink = certificate.decrease > abs(here.value) + progress.trajectory.descent(here)
+    # A method that never moved, though there is much to gain, has met no plateau either.
+    unmoved = ~progress.travel.any() & (certificate.decrease > VISIBLE * abs(here.value))
+    halted = solved | (stalled & ~kink & ~unmoved)
     # On a tail like that of exp(−x), Newton's steps stay long while their decrease fades.
     fading = ~certificate.stationary & (certificate.decrease <= here.noise)
     on_a_tail = (halted & stalled) | (progress.has_drifted & (solved | fading))
@@ -101,7 +103,7 @@ def _has_converged(
     """A large x or f makes much look negligible, so digits are gained for as long as they come."""
     short = (abs(certificate.step) <= tolerances.step * progress.travel).all()
     improving = progress.is_improved_by(here, certificate.decrease)
-    invisible = certificate.decrease <= tolerances.noise * progress.history.descent(here)
+    invisible = certificate.decrease <= tolerances.noise * progress.trajectory.descent(here)
     return short | (~improving & (invisible | (progress.stalls > 0)))
 
 
@@ -110,7 +112,8 @@ def _is_plateau(
 ) -> jax.Array:
     """Whether f is level because some variables have gone where they no longer matter."""
     # Where f has fallen to 0, as a hinge loss does, there is nothing left to do.
-    vanished = (here.value >= 0) & (here.value <= tolerances.eps * progress.history.descent(here))
+    descent = progress.trajectory.descent(here)
+    vanished = (here.value >= 0) & (here.value <= tolerances.eps * descent)
     valley = _is_endless_valley(here, certificate, progress, tolerances)
     return (certificate.saturated | valley) & ~vanished
 
@@ -119,20 +122,20 @@ def _is_endless_valley(
     here: Sample, certificate: Certificate, progress: Progress, tolerances: Tolerances
 ) -> jax.Array:
     """A valley that leads to infinity looks like a symmetry, except that the run followed it."""
-    model, history = certificate.model, progress.history
+    model, trajectory = certificate.model, progress.trajectory
     singular = model.singular & is_dense(here.x.size, STEP)  # iteration cannot tell
     unimportant = (progress.travel <= model.scales * here.noise**0.5) & ~certificate.quadratic
-    far = abs(history.start.x) < tolerances.half_digits * abs(here.x)
+    far = abs(trajectory.start.x) < tolerances.half_digits * abs(here.x)
     followed = (progress.travel > FAR * progress.useful_travel) & (singular | unimportant)
     # Or one leap took a variable to where its whole way is next to nothing to f.
     faint = progress.travel < model.scales * (VISIBLE * abs(here.value)) ** 0.5
-    followed |= faint & (history.start.x != 0) & ~certificate.quadratic
+    followed |= faint & (trajectory.start.x != 0) & ~certificate.quadratic
     # Or it curves, and has narrowed until rounding the variables hides a visible share of f.
     narrow = certificate.resolution > tolerances.cancellation * abs(here.value)
     # If it hides all of f, the probes cannot even tell whether the valley curves.
-    hidden = abs(here.value) + tolerances.half_digits * history.descent(here)
+    hidden = abs(here.value) + tolerances.half_digits * trajectory.descent(here)
     curves = ~certificate.quadratic | (certificate.resolution > hidden)
-    left_start = (progress.travel > FAR * abs(history.start.x)).any()
+    left_start = (progress.travel > FAR * abs(trajectory.start.x)).any()
     return (far & followed).any() | (narrow & curves & left_start)
 
 

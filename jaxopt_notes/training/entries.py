@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._objective.objective import Objective
@@ -47,7 +48,7 @@ def record(job: Job, progress: Progress, scores: Entry | None = None) -> tuple[P
     best = progress.best
     if best is not None and job.stopping is not None:
         challenged = _challenged(best, job.stopping, model, entry, position.entries)
-        best = trees.choose(finite, challenged, best)
+        best = optax.tree.where(finite, challenged, best)
     spoils_epoch = progress.finite & ~finite & (position.batches == 0)
     position = position._replace(
         epochs=position.epochs - spoils_epoch,
@@ -92,6 +93,6 @@ def _challenged(best: Best, stopping: Stopping, model: Model, entry: Entry, inde
         value < best.bar - stopping.min_delta,
     )
     return Best(
-        *trees.choose(wins, (model, value, index), best[:3]),
-        *trees.choose(gains, (value, jnp.int32(0)), (best.bar, best.waited + 1)),
+        *optax.tree.where(wins, (model, value, index), best[:3]),
+        *optax.tree.where(gains, (value, jnp.int32(0)), (best.bar, best.waited + 1)),
     )

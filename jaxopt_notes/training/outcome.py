@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.compilation import compiled
@@ -22,7 +23,7 @@ from jaxopt_notes.transforms.packing import unpacked
 def _select(flag: Any, yes: Any, no: Any) -> Tree:
     """``yes()`` or ``no()``. A flag on the host computes only one of them."""
     if trees.is_traced(flag):
-        return trees.choose(flag, yes(), no())
+        return optax.tree.where(flag, yes(), no())
     return yes() if flag else no()
 
 

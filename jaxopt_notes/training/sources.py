@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
     end: Position
 
 
-class Source(Protocol):
+class Chunker(Protocol):
     def next_chunk(self, now: Position, steps: int, entries: int) -> Chunk:
         """Of about that many steps or fewer, and at most that many entries."""
 
@@ -44,7 +44,7 @@ class Source(Protocol):
         """Some of the data, and the job that can read it."""
 
 
-def source_of(plan: Plan) -> Source:
+def source_of(plan: Plan) -> Chunker:
     return InMemory(plan) if plan.stream is None else FromStream(plan)
 
 

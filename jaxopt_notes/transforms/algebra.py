@@ -274,6 +274,11 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any = 0.0) 
     return Rule(lambda params: each(start, params), update, Role.TURNING, obstacle=obstacle)
 
 
+def zeros_for(params: Tree) -> Tree:
+    """A memory like the parameters, and laid out as they are."""
+    return each(lambda param: laid_out_like(param, jnp.zeros_like(param)), params)
+
+
 @piece
 def modulated(step: Callable[[Any], tuple[Any, Callable[[Any], Any]]], initial: Any = 0.0) -> Rule:
     """Run ``memory, fn = step(memory)`` once for the whole tree, then apply ``fn`` to every leaf.

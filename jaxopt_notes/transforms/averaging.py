@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes.transforms.algebra import recurrence, timed
+from jaxopt_notes.transforms.algebra import recurrence, timed, zeros_for
 from jaxopt_notes.transforms.rules import (
     ELEMENTWISE,
     Offset,
@@ -166,10 +166,9 @@ def excursion(away: Link, optimizer: Link, period: Period) -> Rule:
     1.0 -2.0
     """
     rules = {"away": rule_of(away), "optimizer": rule_of(optimizer)}
-    zeros = rule_of(recurrence(lambda memory, x: (memory, x))).init
 
     def init(params: Tree) -> Offset:
-        return Offset(zeros(params), {name: rule.init(params) for name, rule in rules.items()})
+        return Offset(zeros_for(params), {name: rule.init(params) for name, rule in rules.items()})
 
     def at(t: jax.Array) -> Rule:
         def update(grads: Tree, state: Offset, params: Tree, **extra: Any) -> tuple[Tree, Offset]:

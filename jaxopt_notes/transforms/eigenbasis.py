@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees, xla_cpu
-from jaxopt_notes._core.trees import each
+from jaxopt_notes._core.trees import each, matmul
 from jaxopt_notes.transforms.algebra import recurrence, timed
 from jaxopt_notes.transforms.rules import LAYERWISE, Rule, squarable, when
 from jaxopt_notes.transforms.scaling import root_of
@@ -47,10 +47,6 @@ def rotated(x: jax.Array, vectors: ByAxis, back: bool = False) -> jax.Array:
             else:
                 x = jnp.moveaxis(jnp.tensordot(x, q, (axis, side), precision="highest"), -1, axis)
     return x
-
-
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def _power_step(image: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -172,7 +168,7 @@ def _renewed(memory: Memory, shape: tuple[int, ...]) -> Memory:
     grams, old = memory["bases"]
     found = [
         (None, None) if q is None else _power_step(image, (q.conj() * image).sum(0))
-        for q, image in zip(old, each(_product, grams, old), strict=True)
+        for q, image in zip(old, each(matmul, grams, old), strict=True)
     ]
     new, orders = zip(*found, strict=True)
 
@@ -272,8 +268,8 @@ def _turned(memory: Memory, shape: tuple[int, ...]) -> Memory:
     found = [(None, None) if x is None else _power_step(x, jnp.diag(x)) for x in grams]
     turns, orders = zip(*found, strict=True)
     bases = Bases(
-        each(lambda x, turn: _product(turn.T.conj(), _product(x, turn)), grams, turns),
-        each(_product, old, turns),
+        each(lambda x, turn: matmul(turn.T.conj(), matmul(x, turn)), grams, turns),
+        each(matmul, old, turns),
     )
     new = memory | {
         "bases": bases,

@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.trees import Tree, abs_square, each, nonzero, root_mean_square
+from jaxopt_notes._core.trees import (
+    Tree,
+    abs_square,
+    each,
+    lengths,
+    matmul,
+    nonzero,
+    root_mean_square,
+)
 from jaxopt_notes.transforms.algebra import parallel, pointwise
 from jaxopt_notes.transforms.rules import LAYERWISE, Rule, require_params
 from jaxopt_notes.transforms.scaling import identity, times
@@ -18,10 +26,6 @@ from jaxopt_notes.transforms.wiring import parameters
 _LEARNT = 1.25  # times the spread of a random matrix's singular values
 _OUTWARD = 0.8  # of the input along the weights: nearly every number has to agree
 _FEWEST_TO_TELL = 16  # rows and columns
-
-
-def _length(x: jax.Array, axis: Any = None) -> jax.Array:
-    return trees.sqrt(abs_square(x).sum(axis, keepdims=True))
 
 
 @piece(LAYERWISE)
@@ -36,7 +40,7 @@ def trust_ratio(trust_coefficient: NonNegative = 1.0, eps: NonNegative = 0.0) ->
     """
 
     def scaled(x: jax.Array, param: jax.Array) -> jax.Array:
-        own, size = _length(x), _length(param)
+        own, size = lengths(x), lengths(param)
         ratio = trust_coefficient * size / nonzero(own + eps)
         return times(jnp.where((own == 0) | (size == 0), 1, ratio))(x)
 
@@ -74,7 +78,7 @@ def adaptive_grad_clip(clipping: Limit, eps: NonNegative = 1e-3, axis: Any = Non
 
     def clipped(g: jax.Array, param: jax.Array) -> jax.Array:
         usual = None if g.squeeze().ndim < 2 else tuple(range(1 if g.ndim < 4 else g.ndim - 1))
-        own, size = (_length(x, usual if axis is None else axis) for x in (g, param))
+        own, size = (lengths(x, usual if axis is None else axis) for x in (g, param))
         limit = clipping * jnp.maximum(size, eps)
         return times(jnp.where(own < limit, 1, limit / jnp.maximum(own, 1e-6)))(g)
 
@@ -152,6 +156,6 @@ def _looks_trained(param: jax.Array) -> jax.Array | None:
 @functools.partial(jax.jit, inline=True)
 def _is_spread(matrix: jax.Array) -> jax.Array:
     matrix -= matrix.mean()
-    matrix /= nonzero(_length(matrix))
-    gram = jnp.matmul(matrix, matrix.T.conj(), precision="highest")
+    matrix /= nonzero(lengths(matrix))
+    gram = matmul(matrix, matrix.T.conj())
     return abs_square(gram).sum() > _LEARNT * (sum(matrix.shape) + 1) / matrix.size

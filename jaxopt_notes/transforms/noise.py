@@ -16,6 +16,18 @@ from jaxopt_notes.transforms.settings import Key, NonNegative, key_of
 from jaxopt_notes.transforms.value import Link, piece
 
 
+def with_fresh_keys(draw: Callable[..., Tree], key: Any, role: Role) -> Rule:
+    """The rule whose output is ``draw(key, updates, params, extra)``."""
+    start = key_of(key)
+
+    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(start))
+        following, now = jax.random.split(current)
+        return draw(now, updates, params, extra), {"key": jax.random.key_data(following)}
+
+    return Rule(lambda params: {"key": jnp.copy(jax.random.key_data(start))}, update, role)
+
+
 @piece
 def randomized(fn: Callable[[jax.Array, jax.Array], jax.Array], key: Key = 0) -> Rule:
     """Apply ``fn(key, x)`` to every leaf, with a fresh random key for each leaf and step.
@@ -24,15 +36,11 @@ def randomized(fn: Callable[[jax.Array, jax.Array], jax.Array], key: Key = 0) ->
     >>> print(drop.update(jnp.ones(1000), drop.init(jnp.ones(1000)))[0].mean().round(1))
     0.5
     """
-    start = key_of(key)
 
-    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(start))
-        following, now = jax.random.split(current)
-        keys = optax.tree.split_key_like(now, updates)
-        return each(fn, keys, updates), {"key": jax.random.key_data(following)}
+    def draw(now: jax.Array, updates: Tree, *_: Any) -> Tree:
+        return each(fn, optax.tree.split_key_like(now, updates), updates)
 
-    return Rule(lambda params: {"key": jnp.copy(jax.random.key_data(start))}, update, Role.TURNING)
+    return with_fresh_keys(draw, key, Role.TURNING)
 
 
 @piece(LAYERWISE)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core.trees import lengths, matmul
 from jaxopt_notes.transforms.algebra import pointwise
 from jaxopt_notes.transforms.matrices import Axes, Matrices, on_matrices
 from jaxopt_notes.transforms.rules import LAYERWISE, Rule
@@ -62,23 +63,16 @@ def _each_matrix(fn: Callable[[jax.Array], jax.Array], axes: Matrices | None) ->
     return rule_of(on_matrices(pointwise(apply), axes))
 
 
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
-
-
-def _length(x: jax.Array) -> jax.Array:
-    return trees.sqrt(trees.abs_square(x).sum((-2, -1), keepdims=True))
-
-
 def _normalized(x: jax.Array, norm: str, eps: Any) -> jax.Array:
     """``x``, scaled so that no singular value is above 1."""
     unit = trees.reciprocal_scale(abs(x).max((-2, -1), keepdims=True))
     x = trees.rescaled(x, unit)  # so that its squares neither overflow nor vanish
+    both = -2, -1
     if norm in ("frobenius", "spectral"):
-        size = _length(x) if norm == "frobenius" else jnp.linalg.norm(x, 2, (-2, -1), keepdims=True)
+        size = lengths(x, both) if norm == "frobenius" else jnp.linalg.norm(x, 2, both, True)
         return x / (size + at_least_tiny(eps * unit, x, power=0.5))
-    gram = _product(x, x.mT.conj())
-    square = trees.magnitude(gram).sum(-1, keepdims=True) if norm == "aol" else _length(gram)
+    gram = matmul(x, x.mT.conj())
+    square = trees.magnitude(gram).sum(-1, keepdims=True) if norm == "aol" else lengths(gram, both)
     return x * jax.lax.rsqrt(jnp.maximum(square, at_least_tiny(1e-8 * unit**2, x)))
 
 
@@ -90,12 +84,12 @@ def _newton_schulz(x: jax.Array, coefficients: Sequence[Any]) -> jax.Array:
     rows, columns = x.shape[-2:]
     at_once, eye = 3 if columns >= 2 * rows else 1, jnp.eye(rows, dtype=x.dtype)
     for start in range(0, len(coefficients), at_once):
-        gram, factors = _product(x, x.mT.conj()), list[jax.Array]()
+        gram, factors = matmul(x, x.mT.conj()), list[jax.Array]()
         for a, b, c in coefficients[start : start + at_once]:
             if factors:
-                gram = _product(_product(factors[-1], gram), factors[-1])
-            factors.append(times(a)(eye) + times(b)(gram) + times(c)(_product(gram, gram)))
-        x = _product(functools.reduce(_product, reversed(factors)), x)
+                gram = matmul(matmul(factors[-1], gram), factors[-1])
+            factors.append(times(a)(eye) + times(b)(gram) + times(c)(matmul(gram, gram)))
+        x = matmul(functools.reduce(matmul, reversed(factors)), x)
     return x
 
 

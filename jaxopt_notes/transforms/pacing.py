@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Tree, each
@@ -111,7 +112,7 @@ def restarted(timing: Timing, link: Link) -> Rule:
     def build(due: jax.Array) -> Rule:
         def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
             fresh = inner.init(updates if params is None else params)
-            return inner.update(updates, trees.choose(due, fresh, state), params, **extra)
+            return inner.update(updates, optax.tree.where(due, fresh, state), params, **extra)
 
         return inner._replace(update=update, rate=lambda step: None)
 

@@ -12,9 +12,10 @@ import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.trees import Tree, each
-from jaxopt_notes.transforms.algebra import recurrence, timed
+from jaxopt_notes.transforms.algebra import recurrence, timed, zeros_for
+from jaxopt_notes.transforms.noise import with_fresh_keys
 from jaxopt_notes.transforms.rules import Role, Rule, when
-from jaxopt_notes.transforms.settings import Count, Decay, Key, Period, key_of
+from jaxopt_notes.transforms.settings import Count, Decay, Key, Period
 from jaxopt_notes.transforms.value import Link, piece, rule_of
 
 _LOSSES = {
@@ -51,21 +52,15 @@ def hutchinson(key: Key = None) -> Rule:
     >>> print(probe.update(x, probe.init(x), x, value_fn=lambda x: x[0] ** 2 + 3 * x[1] ** 2)[0])
     [2. 6.]
     """
-    start = key_of(key)
 
-    def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+    def draw(now: jax.Array, updates: Tree, params: Tree, extra: dict[str, Any]) -> Tree:
         gradient = _gradient("value_fn", params, extra)
-        current = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(start))
-        following, now = jax.random.split(current)
         moving = each(lambda _, p: p, updates, params)
         signs = optax.tree.random_like(now, moving, _signs)
         product = jax.jvp(gradient, (moving,), (signs,))[1]
-        diagonal = each(lambda u, hu: (hu / u).real, signs, product)
-        return diagonal, {"key": jax.random.key_data(following)}
+        return each(lambda u, hu: (hu / u).real, signs, product)
 
-    return Rule(
-        lambda params: {"key": jnp.copy(jax.random.key_data(start))}, update, Role.OBJECTIVE
-    )
+    return with_fresh_keys(draw, key, Role.OBJECTIVE)
 
 
 @piece
@@ -154,7 +149,6 @@ def variance_reduction(interval: Period) -> Rule:
     >>> print(quiet.update(5.0, quiet.init(1.0), 1.0, value_fn=batch, full_value_fn=full)[0])
     2.0
     """
-    zeros = rule_of(recurrence(lambda memory, x: (memory, x))).init
 
     def at(t: jax.Array) -> Rule:
         def update(updates: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
@@ -167,6 +161,8 @@ def variance_reduction(interval: Period) -> Rule:
             noise = each(jnp.subtract, of_batch(then.params), then.gradient)
             return each(jnp.subtract, updates, noise), then
 
-        return Rule(lambda params: Snapshot(zeros(params), zeros(params)), update, Role.OBJECTIVE)
+        return Rule(
+            lambda params: Snapshot(zeros_for(params), zeros_for(params)), update, Role.OBJECTIVE
+        )
 
     return rule_of(timed(at))._replace(obstacle=lambda leaves: "")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import checks, trees
 from jaxopt_notes._core.trees import Tree
@@ -96,7 +97,7 @@ def switch_when_settled(first: Link, second: Link, decay: Decay, tolerance: NonN
         mean, weight = decay.average(old["mean"], rate), decay.average(old["weight"], 1)
         settled = (old["weight"] > 0) & (mean > 0) & (abs(mean / weight - rate) < tolerance)
         new = {"mean": mean, "weight": weight, "settled": settled}
-        return jax.tree.map(lambda a, b: jnp.where(slope == 0, a, b), old, new)
+        return optax.tree.where(slope == 0, old, new)
 
     def update(grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         old = state["estimate"]

@@ -123,6 +123,14 @@ def test_a_method_that_does_not_move_fails_each_trial(trial):
         trial(jn.sgd(0.0))
 
 
+def test_a_method_that_does_not_move_has_stalled_and_met_no_plateau():
+    def f(x):
+        return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2 + 5
+
+    for start in np.random.default_rng(0).uniform(-2, 2, (10, 2)):
+        assert jn.minimize(f, start, jn.sgd(0.0), polish=False).status is Status.STALLED
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_a_start_that_is_nan_or_a_saddle_is_no_success(name):
     found = solve(METHODS[name], "nan", [0, 0])

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
-from jaxopt_notes._core.trees import choose
-from jaxopt_notes.curvature.certify import History
+from jaxopt_notes.curvature.certify import Trajectory
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers import loop
@@ -127,7 +127,7 @@ def _round(problem: _Problem, carry: tuple[_State, Outcome, jax.Array]) -> tuple
     inner = _minimize(problem, state, budget)
     found = _assessed(problem, state, inner)
     outcome = inner._replace(code=_status(state, found, rounds, problem.tolerances))
-    new = choose(found.diverged, _retried(state, found), _updated(problem, state, found))
+    new = optax.tree.where(found.diverged, _retried(state, found), _updated(problem, state, found))
     if problem.constraints.is_dense:
         wanted = ~state.restoring & (found.code <= Status.STALLED)
         steps = jnp.minimum(sqp.STEPS * problem.options.polish, budget - inner.steps)
@@ -242,8 +242,8 @@ def _certified(
     """Polish by Newton steps on the KKT conditions, whose certificate has the last word."""
     constraints, tolerances = problem.constraints, problem.tolerances
     claimed = outcome.code == Status.SUCCESS
-    history = History(problem.start, state.travel, stalled=claimed)
-    setting = sqp.Setting(constraints, state.rho, state.scales, history, tolerances)
+    trajectory = Trajectory(problem.start, state.travel, stalled=claimed)
+    setting = sqp.Setting(constraints, state.rho, state.scales, trajectory, tolerances)
     best, evaluations = sqp.polish(setting, state.x, state.y, most_steps)
 
     allowed = constraints.allowance(best.x, state.travel, tolerances)
@@ -254,7 +254,7 @@ def _certified(
     converging = (code == RUNNING) & (best.error <= _FIRST_TOLERANCE)
     kept = solved | (converging & problem.options.polish)
     tolerance = _tightened(state, best.error, tolerances)
-    state = choose(kept, state._replace(x=best.x, y=best.y, tolerance=tolerance), state)
+    state = optax.tree.where(kept, state._replace(x=best.x, y=best.y, tolerance=tolerance), state)
     return state, outcome._replace(
         code=code,
         steps=outcome.steps + kept * best.steps,

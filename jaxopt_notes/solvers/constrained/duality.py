@@ -140,7 +140,9 @@ def dual_ascent(
     if method is not None:
         method = traced_method(method, jax.eval_shape(_no_multipliers, objective, traced))
     chosen = chosen._replace(shortcut=is_dense(objective.size, STEP))
-    return solved(_dual_ascent, objective, region, traced, method or LBFGS, chosen=chosen)
+    return solved(
+        _dual_ascent, objective, region, traced, method or LBFGS, chosen=chosen, mends=False
+    )
 
 
 def _no_multipliers(objective: Objective, given: Objective | None) -> jax.Array:
@@ -158,7 +160,7 @@ def _dual_ascent(
     constraints, x0 = Constraints.of(objective, region, given), objective.point
     # The stage is that of the inner problem. Under jit, its many uses share one trace.
     relaxed = jax.jit(partial(_relaxed, constraints, by_shortcut=not chosen.rounds))
-    chosen = chosen._replace(shortcut=False, rounds=True, mend=False)
+    chosen = chosen._replace(shortcut=False, rounds=True)
 
     def negative(y: jax.Array) -> jax.Array:
         found = relaxed(y)

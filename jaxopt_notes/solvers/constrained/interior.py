@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._core.results import Status
@@ -120,7 +121,7 @@ def _step(problem: _Problem, run: _Run) -> _Run:
     moved = _with_barrier_lowered(problem, point, moved._replace(active=active), local, units)
     if rows.has_inequalities:
         moved, stuck = (
-            trees.choose(is_first, _inside(problem, local, units), moved),
+            optax.tree.where(is_first, _inside(problem, local, units), moved),
             stuck & ~is_first,
         )
 
@@ -214,7 +215,7 @@ def _searched(
     )
     x, slack = moved(t)
     y = point.y + jnp.where(inside, room(point.y, way.y), t) * way.y
-    return trees.choose(found, point._replace(x=x, y=y, slack=slack), point), trials + 1
+    return optax.tree.where(found, point._replace(x=x, y=y, slack=slack), point), trials + 1
 
 
 def _with_barrier_lowered(

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxopt_notes._core.trees import choose
-from jaxopt_notes.curvature.certify import History
+from jaxopt_notes.curvature.certify import Trajectory
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.solvers.constrained.constraints import Constraints
 from jaxopt_notes.solvers.constrained.tangent import Linearization, Scales, certify_kkt
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
     constraints: Constraints
     rho: jax.Array  # the penalties, which weigh a multiplier against its constraint's slack
     scales: Scales
-    history: History
+    trajectory: Trajectory
     tolerances: Tolerances
 
 
@@ -44,7 +44,7 @@ def polish(
         best, x, y, steps, _ = carry
         found, following = _newton_step(setting, x, y)
         improved = (found.error < best.error / 2) | (found.minimum & ~best.minimum)
-        best = choose(improved, found._replace(steps=steps), best)
+        best = optax.tree.where(improved, found._replace(steps=steps), best)
         hopeful = improved | ((steps < _STEPS_TO_FIND_THE_ACTIVE_SET) & ~best.minimum)
         goes_on = hopeful & (following != x).any() & (steps < most_steps)
         return best, following, found.y, steps + 1, goes_on
@@ -59,11 +59,11 @@ def polish(
 
 def _newton_step(setting: Setting, x: jax.Array, y: jax.Array) -> tuple[Candidate, jax.Array]:
     """The point with better multipliers, and the next one."""
-    constraints, rho, scales, history, tolerances = setting
+    constraints, rho, scales, trajectory, tolerances = setting
     box, active = constraints.box, constraints.equal | (y + rho * constraints.values(x) > 0)
     local = Linearization.at(constraints, x, y * active, scales)
     free = ~box.active_set(x, local.gradient)
-    certificate, change = certify_kkt(constraints, local, active, free, tolerances, history)
+    certificate, change = certify_kkt(constraints, local, active, free, tolerances, trajectory)
     step = jnp.nan_to_num(certificate.step, posinf=0, neginf=0)
     better = constraints.admissible(local.y + change)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees
 from jaxopt_notes._objective.derivatives import Function, linearized, second_order
-from jaxopt_notes.curvature.certify import Certificate, History, certify
+from jaxopt_notes.curvature.certify import Certificate, Trajectory, certify
 from jaxopt_notes.curvature.probing import Sample
 from jaxopt_notes.curvature.tolerances import Tolerances
 from jaxopt_notes.linalg import newton
@@ -116,7 +116,7 @@ def certify_kkt(
     active: jax.Array,
     free: jax.Array,
     tolerances: Tolerances,
-    history: History | None = None,
+    trajectory: Trajectory | None = None,
 ) -> tuple[Certificate, jax.Array]:
     """``certify`` for the Lagrangian along the active constraints, in the free variables.
 
@@ -126,7 +126,7 @@ def certify_kkt(
     model = newton.solve(system, local.eps, "search", dense=True)
     surface = Surface(lambda x: constraints.lagrangian(x, local.y), region=constraints.region)
     here = Sample(local.x, surface.value(local.x), local.gradient)
-    certificate = certify(surface.sample, here, system, model, tolerances, history)
+    certificate = certify(surface.sample, here, system, model, tolerances, trajectory)
     slope = local.gradient + local.hessian @ jnp.nan_to_num(certificate.step, posinf=0, neginf=0)
     return certificate, normals.solve(-local.units * free * slope) * active
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.trees import choose
 from jaxopt_notes.solvers.surface import Sample, Surface, search_rule
 from jaxopt_notes.transforms.rules import Rule
 from jaxopt_notes.transforms.settings import Flag
@@ -94,7 +94,7 @@ def _bracketing(
         short = good & (trial.slope < 0)
         farther = t - trial.slope * (t - low.t) / (trial.slope - low.slope)
         farther = jnp.where(trial.slope > low.slope, jnp.clip(farther, 1.5 * t, 100 * t), 10 * t)
-        low, high = choose(short, trial, low), choose(short, high, trial)
+        low, high = optax.tree.where(short, trial, low), optax.tree.where(short, high, trial)
         t = jnp.where(jnp.isinf(high.t), farther, _between(low, high, here.noise))
         return there, trial._replace(t=jnp.where(done, trial.t, t)), low, high, trials + 1, done
 
@@ -171,4 +171,4 @@ def halve_until(
 
     start = here, jnp.int32(0), jnp.array(False)
     there, trials, found = jax.lax.while_loop(lambda c: ~c[2] & (c[1] < tries), attempt, start)
-    return choose(found, there, here), trials
+    return optax.tree.where(found, there, here), trials

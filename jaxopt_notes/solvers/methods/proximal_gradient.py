@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import trees
-from jaxopt_notes._core.trees import choose
 from jaxopt_notes.solvers.regions import Proximal
 from jaxopt_notes.solvers.surface import Sample, Surface, search_rule
 from jaxopt_notes.transforms.rules import Rule
@@ -79,6 +79,6 @@ def _search(memory: _Memory, surface: Surface, here: Sample, _: jax.Array) -> An
     memory, there, trials, found = jax.lax.while_loop(
         lambda carry: ~carry[3] & (carry[2] < _MOST_TRIALS), attempt, start
     )
-    there = choose(found, there, here)
+    there = optax.tree.where(found, there, here)
     changes = {"last_step": there.x - here.x, "last_turn": there.gradient - here.gradient}
     return memory._replace(**changes), there, trials

@@ -5,9 +5,9 @@ from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_notes._core import checks, trees
-from jaxopt_notes._core.trees import choose
 from jaxopt_notes._objective.derivatives import jacobian_of
 from jaxopt_notes.linalg import cg
 from jaxopt_notes.linalg.dense import ScaledSVD, column_lengths
@@ -44,7 +44,7 @@ def trusted_step(
     start = radius, here, jnp.int32(0), ~here.gradient.any()
     end = jax.lax.while_loop(lambda c: ~c[3] & (c[2] < _MOST_TRIALS), attempt, start)
     moved = end[3] & (end[1].x != here.x).any()
-    radius, there = choose(moved, end[:2], (radius, here))
+    radius, there = optax.tree.where(moved, end[:2], (radius, here))
     return radius, there, end[2]
 
 
