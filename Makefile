@@ -42,9 +42,10 @@ bench: .venv/bench.installed
 # On whichever backend JAX finds. For a GPU, first: .venv/bin/pip install "jax[cuda13]"
 accelerator: .venv/test.installed .venv/pretrained.installed
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n auto --maxprocesses 12 --optimized \
-		$(DELICATE) tests/training/test_fit.py tests/solvers/test_roots.py
+		tests/losses/test_values.py tests/optimizers/test_like_optax.py tests/training/test_fit.py \
+		tests/curvature/test_eigenpairs.py tests/solvers/test_roots.py
 	$(BIN)/python -m benchmarks.optimizers adam
-	$(BIN)/python -m benchmarks.convergence transformer physics
+	$(BIN)/python -m benchmarks.convergence physics
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
