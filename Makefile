@@ -26,8 +26,9 @@ lint: .venv/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Sphinx warns only about the pages that it reads, so it must read them all.
 docs: .venv/docs.installed
-	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 # To store fresh outputs: make notebooks FLAGS=--inplace
 notebooks: .venv/notebooks.installed
