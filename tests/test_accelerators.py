@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxopt_notes as jn
 from jaxopt_notes._core import compilation
 from tests.calls import CALLS, DATA, SMALL, chained, gradient, model, total
+from tests.losses.catalogue import INPUTS, loss_named
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +66,22 @@ def test_training_lowers_in_the_users_precision():
         return jn.fit(loss, x, jn.adamw(0.1), DATA, 3, 3, validation=DATA, patience=1).params
 
     assert any("HIGHEST" not in line for line in lowered_products(train, jnp.ones(8)))
+
+
+@pytest.mark.parametrize(
+    "name", ["mse", "cross_entropy", "soft_cross_entropy", "kl", "cosine_embedding"]
+)
+def test_a_large_loss_does_not_branch_and_gives_the_cpus_numbers(name, monkeypatch):
+    inputs = [np.repeat(x, 2**13, 0) for x in INPUTS[name]]
+    both = jax.value_and_grad(lambda *x: loss_named(name)(*x))
+    jax.clear_caches()
+    assert "stablehlo.case" not in jax.jit(both).lower(*inputs).as_text()
+    value, gradient = both(*inputs)
+    monkeypatch.undo()
+    jax.clear_caches()
+    on_a_cpu = both(*inputs)
+    np.testing.assert_allclose(value, on_a_cpu[0], rtol=1e-5)
+    np.testing.assert_allclose(gradient, on_a_cpu[1], rtol=1e-5)
 
 
 METHODS = {

@@ -18,6 +18,7 @@ _UNTHREADED = 8000  # numbers, up to which OpenBLAS factorizes on one thread
 _WIDEST_PANEL = 31  # it starts threads for a triangular system of 32 × 32
 _SMALL_PROBLEM = 1_000_000  # numbers, in the parameters and the data
 _LONGEST_IN_PANELS = 360  # rows; beyond that, LAPACK's own blocks gain more than its threads cost
+_WORTH_A_BRANCH = 2**14  # numbers
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
 
@@ -51,6 +52,11 @@ def only_if(flag: jax.Array, compute: Callable[[], jax.Array], zero: jax.Array) 
     if is_in_use():
         return jax.lax.cond(flag, compute, lambda: zero)
     return jnp.where(flag, compute(), zero)
+
+
+def branch_beats_a_pass(x: jax.Array) -> bool:
+    """Whether to spare a pass over ``x`` by a branch, at which other devices would wait."""
+    return is_in_use() and x.size >= _WORTH_A_BRANCH
 
 
 def zeroed_at(rows: jax.Array, index: jax.Array) -> jax.Array:

@@ -7,15 +7,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core import checks, trees, xla_cpu
 from jaxopt_notes._core.compilation import lenient
 from jaxopt_notes._core.forms import marked_mean
 from jaxopt_notes.losses._inputs import WEIGHTS, ArrayLike, array
 
 Reduction = Literal["mean", "sum", "none"]
-
-LARGE = 2**14
-"""From this many numbers on, a pass over them costs more than a branch that avoids it."""
 
 
 class Counted(NamedTuple):
@@ -93,10 +90,10 @@ def _reduced(
         scaled = terms(*[x / unit for x in inputs])[0] if degree else losses
         return (scaled / divisor).sum() * unit**degree
 
-    if losses.size < LARGE:
-        safe = jnp.where(jnp.isfinite(plain), plain, without_overflow())
-    else:
+    if xla_cpu.branch_beats_a_pass(losses):
         safe = jax.lax.cond(jnp.isfinite(plain), lambda: plain, without_overflow)
+    else:
+        safe = jnp.where(jnp.isfinite(plain), plain, without_overflow())
     return marked_mean(
         trees.straight_through(mean, safe), trees.in_precision_of(weight / scale, mean)
     )

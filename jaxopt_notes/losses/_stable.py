@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxopt_notes._core import trees, xla_cpu
 from jaxopt_notes.losses._inputs import pick
-from jaxopt_notes.losses._reduce import LARGE, product
+from jaxopt_notes.losses._reduce import product
 
 _Arrays = tuple[jax.Array, ...]
 _HUGE = 2.0**100
@@ -78,7 +78,7 @@ def expected(targets: jax.Array, logits: jax.Array) -> jax.Array:
     def guarded() -> jax.Array:
         return product(targets, below_largest(logits)).sum(-1)
 
-    if logits.size < LARGE:
+    if not xla_cpu.branch_beats_a_pass(logits):
         return guarded()
     plain = (targets * (logits - logits.max(-1, keepdims=True))).sum(-1)
     return jax.lax.cond(jnp.isnan(plain).any(), guarded, lambda: plain)

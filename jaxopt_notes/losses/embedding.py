@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_notes._core import checks, trees
+from jaxopt_notes._core import checks, trees, xla_cpu
 from jaxopt_notes.losses._inputs import SIGNS, ArrayLike, alike, per_row
-from jaxopt_notes.losses._reduce import LARGE, Reduction, reduced
+from jaxopt_notes.losses._reduce import Reduction, reduced
 
 _Arrays = tuple[jax.Array, ...]
 _MODERATE = 2.0**40  # a length within this factor of 1 loses nothing to overflow or underflow
@@ -86,7 +86,7 @@ def _angle(a: jax.Array, b: jax.Array) -> _Arrays:
         scaled = (trees.rescaled(x, k[..., None]) for x, k in zip((a, b), factors, strict=True))
         return _scaled_angle(*scaled, *factors)
 
-    if a.size < LARGE:
+    if not xla_cpu.branch_beats_a_pass(a):
         return near_one()
     plain = _scaled_angle(a, b, 1, 1)
     inverses = jnp.stack(plain[1:])
