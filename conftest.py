@@ -28,10 +28,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# What stays quick: the example of every public name, the algebra, and one file of most other parts.
 SLOW = re.compile(
-    r"tests/(test_(inputs|examples|accelerators)|transforms/test_contract"
-    r"|solvers/test_(?!fitting|roots)|curvature/test_(?!operators|eigenpairs)"
-    r"|training/test_(?!fit|monitoring|frozen|bounds))"
+    r"tests/(test_(inputs|examples|accelerators|regularizers|tracing|plots)"
+    r"|(transforms|losses)/test_(contract|laws)|optimizers/test_(matrix_methods|auto|through_fit)"
+    r"|solvers/test_(?!roots)|curvature/|training/test_(?!fit|bounds))"
 )
 
 
