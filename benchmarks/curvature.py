@@ -23,6 +23,7 @@ from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 import jaxopt_notes as jn
 from benchmarks import networks, problems
 from benchmarks.timing import cold_race, duration, megabytes, race, row, seconds, table
+from jaxopt_notes._core import xla_cpu
 
 TOLERANCE = 1e-3
 STEPS, PROBES = 64, 2
@@ -49,6 +50,7 @@ class Peers:
             return jax.jvp(jax.grad(lambda x: loss(unravel(x), data)), (x,), (v,))[1]
 
         @jax.jit
+        @xla_cpu.with_fast_convolutions  # as ours are; they would be slow in matfree's loop
         def tridiagonals(starts, x, data):
             lanczos = decomp.tridiag_sym(STEPS, reortho="none")
             return jax.lax.map(lambda start: lanczos(product, start, x, data).J_small, starts)

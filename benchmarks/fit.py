@@ -1,6 +1,7 @@
 """``fit`` against a Python loop over a jitted, donated optax step. Arguments name the parts to run.
 
-Both sides use Adam, see the same batches' shapes, and leave the caller's parameters usable.
+Both sides use Adam, see the same batches' shapes, and leave the caller's parameters usable. On the
+digits, optax also runs as one program with ``lax.scan``, which drops each epoch's last short batch.
 """
 
 import functools
@@ -17,7 +18,17 @@ import optax
 import jaxopt_notes as jn
 from benchmarks import bert
 from benchmarks.problems import classifier_loss, digits, mlp, mlp_logits
-from benchmarks.timing import cold_race, megabytes, memory, race, row, seconds, table, versus
+from benchmarks.timing import (
+    against,
+    cold_race,
+    megabytes,
+    memory,
+    race,
+    row,
+    seconds,
+    table,
+    versus,
+)
 
 mlp_loss = classifier_loss(mlp_logits)
 adam = optax.adam(1e-3)
@@ -48,6 +59,20 @@ def optax_loop(loss, params, data, epochs, batch_size, only=None):
     return params
 
 
+@jax.jit(static_argnums=(0, 3, 4))
+def optax_scan(loss, params, data, epochs, batch_size):
+    def step(carry, rows):
+        *carry, value = optax_step(loss, *carry, None, tuple(x[rows] for x in data))
+        return tuple(carry), value
+
+    def epoch(carry, key):
+        order = jax.random.permutation(key, len(data[0]))
+        return jax.lax.scan(step, carry, order[len(order) % batch_size :].reshape(-1, batch_size))
+
+    keys = jax.random.split(jax.random.key(0), epochs)
+    return jax.lax.scan(epoch, (params, adam.init(params)), keys)[0][0]
+
+
 def fit(loss, params, data, epochs, batch_size, only=None):
     return jn.fit(loss, params, jn.adam(1e-3), data, epochs, batch_size, only=only).params
 
@@ -57,7 +82,8 @@ def fit_on_a_stream(loss, params, data, epochs, batch_size):
 
 
 def networks():
-    table("On the digits", "MLP", "Batch", "Epochs", "Warm", *PEER, "Stream", "Cold", *PEER)
+    peers = "optax loop", "optax scan"
+    table("On the digits", "MLP", "Batch", "Epochs", "Warm", *peers, "Stream", "Cold", *peers)
     for sizes, batch_size, epochs in [
         ((64, 32, 10), 32, 35),
         ((64, 32, 10), 32, 350),
@@ -68,9 +94,14 @@ def networks():
         ((64, 2048, 2048, 10), 128, 3),
     ]:
         job = mlp_loss, mlp(*sizes), digits(), epochs, batch_size
-        runs = [functools.partial(run, *job) for run in (fit, optax_loop, fit_on_a_stream)]
-        ours, loop, streamed = race(*runs)
-        times = *versus(ours, loop), versus(streamed, loop)[2], *versus(*cold_race(*runs[:2]))
+        ways = fit, optax_loop, optax_scan, fit_on_a_stream
+        runs = [functools.partial(run, *job) for run in ways]
+        *warm, streamed = race(*runs, rounds=5)
+        times = (
+            *against(*warm),
+            versus(streamed, warm[1])[2],
+            *against(*cold_race(*runs[:3], rounds=2)),
+        )
         row("-".join(map(str, sizes)), batch_size, epochs, *times)
 
 

@@ -150,14 +150,14 @@ def apart(fn, *args):
 
 
 def top_five(name):
-    """PyHessian gets the loosest of three tolerances with which it is right to 1%, or the last."""
+    """PyHessian gets the loosest of four tolerances with which it is right to 1%, or the last."""
     exact = apart(reference, name)
 
     def error(values):
         return abs(np.sort(values) / np.sort(exact) - 1).max()
 
     cold, warm, values = apart(ours, name)
-    for tolerance in 1e-3, 1e-4, 1e-5:
+    for tolerance in 1e-2, 1e-3, 1e-4, 1e-5:
         peer, theirs = apart(pyhessian_at, name, tolerance)
         if error(theirs) < 0.01:
             break

@@ -2,8 +2,9 @@
 
 The model is an MLP 64-32-10 on the digits, with Adam and batches of 32. Everyone measures the
 validation loss after each epoch. The loops donate their buffers and slice their batches in NumPy,
-which is the fastest way to feed them on a CPU. The last two peers are ``fit`` itself under a plain
-``jax.jit`` and ``jax.vmap``, which shows what a sweep gains by its recording and its threads.
+which is the fastest way to feed them on a CPU. The last peers are ``fit`` itself under ``jax.jit``
+and ``jax.vmap``, which shows what a sweep gains by its recording and its threads. A sweep gets a
+new function at each call, as in a cell that is run again; the kept peers are jitted only once.
 """
 
 import functools
@@ -105,16 +106,35 @@ def fit_under_vmap(epochs):
     return jax.vmap(trainer(epochs))(jnp.array(RATES))
 
 
+@functools.cache
+def kept(epochs, transform=lambda f: f):
+    return jax.jit(transform(trainer(epochs)))
+
+
+def kept_jit(epochs):
+    return [*map(kept(epochs), RATES)]
+
+
+def kept_vmap(epochs):
+    return kept(epochs, jax.vmap)(jnp.array(RATES))
+
+
 def cross_validate(epochs):
     return jn.cross_validate(loss, START, jn.adam(1e-3), DATA, epochs, progress=False)
 
 
 def main():
-    peers = "Usual loop", "Loop with one jitted step", "Hand-vmapped loop", "jit", "vmap"
+    peers = "Usual loop", "Loop with one jitted step", "Hand-vmapped loop"
+    peers += "jit", "vmap", "Kept jit", "Kept jit of vmap"
     table(f"Model selection, {EPOCHS} epochs", "Work", "Compile time", "Ours", *peers)
     rates, folds = [(rate, (TRAIN, VALIDATION)) for rate in RATES], [(1e-3, x) for x in FOLDS]
     for name, ours, jobs, others in [
-        ("16 rates", sweep, rates, [vmapped_rates, fit_under_jit, fit_under_vmap]),
+        (
+            "16 rates",
+            sweep,
+            rates,
+            [vmapped_rates, fit_under_jit, fit_under_vmap, kept_jit, kept_vmap],
+        ),
         ("5 folds", cross_validate, folds, [vmapped_folds]),
     ]:
         loops = [functools.partial(kind, jobs) for kind in (usual, careful)]

@@ -67,6 +67,11 @@ def versus(ours, peer):
     return duration(ours), duration(peer), f"{peer / ours:.2f}×"
 
 
+def against(ours, *peers):
+    """Our time, and for each peer how many times faster ours is."""
+    return duration(ours), *(f"{peer / ours:.2f}×" for peer in peers)
+
+
 def megabytes(size):
     return f"{size / 1e6:.1f} MB"
 

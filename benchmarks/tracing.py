@@ -10,51 +10,65 @@ import numpy as np
 import scipy.optimize
 
 import jaxopt_notes as jn
-from benchmarks.timing import megabytes, race, row, table, versus
+from benchmarks.timing import against, megabytes, race, row, table
 from tests.helpers import compilations
 
 
-def logistic(rng, rows, columns):
-    """A new closure, over new data and a new strength."""
-    x, strength = rng.standard_normal((rows, columns), "float32"), rng.uniform(0.01, 0.02)
-    y = np.sign(x[:, 0] + rng.standard_normal(rows, "float32"))
-    return lambda w: jnp.logaddexp(0, -y * (x @ w)).mean() + strength * w @ w
+def logistic(w, x, y, strength):
+    return jnp.logaddexp(0, -y * (x @ w)).mean() + strength * w @ w
 
 
-def by_scipy(f, x0):
-    both = jax.jit(jax.value_and_grad(f))
+def drawn(rng, rows, columns):
+    """The inputs, the labels and the strength."""
+    x = rng.standard_normal((rows, columns), "float32")
+    return x, np.sign(x[:, 0] + rng.standard_normal(rows, "float32")), rng.uniform(0.01, 0.02)
 
+
+def by_scipy(both, x0, *args):
     def on_host(x):
-        value, gradient = both(x.astype("float32"))
+        value, gradient = both(x.astype("float32"), *args)
         return float(value), np.asarray(gradient, float)
 
     return scipy.optimize.minimize(on_host, x0, jac=True, method="L-BFGS-B").x
 
 
+def closure_race(rows, columns, nested):
+    rng, x0 = np.random.default_rng(0), np.zeros(columns, "float32")
+    problems = itertools.cycle([drawn(rng, rows, columns) for _ in range(8)])
+    kept = jax.jit(jax.value_and_grad(logistic))
+
+    def closure(problem):
+        def f(w):
+            return logistic(w, *problem)
+
+        inner = jax.jit(f) if nested else f
+        return lambda w: inner(w)
+
+    problem = next(problems)
+    found = jn.minimize(closure(problem), x0)
+    assert found.success
+    assert found.value <= logistic(by_scipy(kept, x0, *problem), *problem) + 1e-6
+    runs = (
+        lambda: jn.minimize(closure(next(problems)), x0).params,
+        lambda: by_scipy(jax.jit(jax.value_and_grad(closure(next(problems)))), x0),
+        lambda: by_scipy(kept, x0, *jax.device_put(next(problems))),
+    )
+    with compilations() as compiled:
+        runs[0]()
+    assert not compiled
+    return against(*race(*runs))
+
+
 def closures():
-    """SciPy runs at its default tolerance, which is looser than ours."""
-    table("A new logistic regression at each call", "Data", "Function", "Ours", "SciPy", "speed-up")
+    """SciPy runs at its default tolerance, which is looser than ours.
+
+    It gets each closure jitted, or else one jitted function that takes the data as arguments.
+    """
+    peers = "SciPy, closure", "SciPy, arguments"
+    table("A new logistic regression at each call", "Data", "Function", "Ours", *peers)
     for (rows, columns), nested in itertools.product([(200, 5), (1000, 20), (20_000, 100)], (0, 1)):
-        rng, x0 = np.random.default_rng(0), np.zeros(columns, "float32")
-        problems = [logistic(rng, rows, columns) for _ in range(8)]
-        found = jn.minimize(problems[0], x0)
-        assert found.success
-        assert found.value <= problems[0](by_scipy(problems[0], x0)) + 1e-6
-
-        def fresh(supply=itertools.cycle(problems), nested=nested):  # noqa: B008
-            f = next(supply)
-            inner = jax.jit(lambda w: f(w)) if nested else f
-            return lambda w: inner(w)
-
-        def ours(x0=x0, fresh=fresh):
-            return jn.minimize(fresh(), x0).params
-
-        ours()
-        with compilations() as compiled:
-            ours()
-        assert not compiled
-        times = race(ours, lambda x0=x0, fresh=fresh: by_scipy(fresh(), x0))
-        row(f"{rows:,} × {columns}", "calls a jitted one" if nested else "plain", *versus(*times))
+        function = "calls a jitted one" if nested else "plain"
+        row(f"{rows:,} × {columns}", function, *closure_race(rows, columns, nested))
 
 
 def structures(count=500):

@@ -9,7 +9,7 @@ import jaxopt_notes as jn
 from benchmarks import convergence
 from benchmarks.optimizers import TREES, Stepper, random_tree
 from benchmarks.tasks import TASKS
-from benchmarks.timing import cold_race, duration, megabytes, race, row, table, versus
+from benchmarks.timing import against, cold_race, duration, megabytes, race, row, table
 
 ADAM = jn.adam(1e-3)
 
@@ -27,20 +27,25 @@ def fused_torch_step(shapes):
 
 
 def packing():
-    columns = "optax", "speed-up"
-    table("Packed Adam, donated", "Tree", "Step", *columns, "Compile", *columns)
+    peers = {"optax": optax.adam(1e-3), "optax.flatten": optax.flatten(optax.adam(1e-3))}
+    table("Packed Adam, donated", "Tree", "Step", *peers, "Compile", *peers)
     others = {
         "4 small leaves": [(64, 32), (32,), (32, 10), (10,)],
         "100 leaves, each of its own shape": [(n, 8) for n in range(1, 101)],
     }
     for title, shapes in (TREES | others).items():
-        ours, peer = steppers(shapes, jn.packed(ADAM), optax.adam(1e-3))
-        compiles = cold_race(ours.compile, peer.compile)
-        row(title, *versus(*race(ours.step, peer.step, rounds=15)), *versus(*compiles))
+        runs = steppers(shapes, jn.packed(ADAM), *peers.values())
+        compiles = cold_race(*(run.compile for run in runs), rounds=2)
+        row(title, *against(*race(*(run.step for run in runs), rounds=15)), *against(*compiles))
 
 
 def compressing(title):
-    adams = {"optax": optax.adam(1e-3), "jn": ADAM, "jn, compressed": jn.compressed(ADAM)}
+    adams = {
+        "optax": optax.adam(1e-3),
+        "optax, mean in bfloat16": optax.adam(1e-3, mu_dtype="bfloat16"),
+        "jn": ADAM,
+        "jn, compressed": jn.compressed(ADAM),
+    }
     runs = steppers(TREES[title], *adams.values())
     for run in runs:
         run.compile()
