@@ -59,18 +59,19 @@ def optax_loop(loss, params, data, epochs, batch_size, only=None):
     return params
 
 
-@jax.jit(static_argnums=(0, 3, 4))
-def optax_scan(loss, params, data, epochs, batch_size):
+@jax.jit(static_argnums=0)
+def scanned(loss, params, data, batches):
     def step(carry, rows):
         *carry, value = optax_step(loss, *carry, None, tuple(x[rows] for x in data))
         return tuple(carry), value
 
-    def epoch(carry, key):
-        order = jax.random.permutation(key, len(data[0]))
-        return jax.lax.scan(step, carry, order[len(order) % batch_size :].reshape(-1, batch_size))
+    return jax.lax.scan(step, (params, adam.init(params)), batches)[0][0]
 
-    keys = jax.random.split(jax.random.key(0), epochs)
-    return jax.lax.scan(epoch, (params, adam.init(params)), keys)[0][0]
+
+def optax_scan(loss, params, data, epochs, batch_size):
+    rng, rows = np.random.default_rng(0), len(data[0])
+    orders = [rng.permutation(rows)[rows % batch_size :] for _ in range(epochs)]
+    return scanned(loss, params, data, np.int32(orders).reshape(-1, batch_size))
 
 
 def fit(loss, params, data, epochs, batch_size, only=None):
