@@ -190,9 +190,14 @@ def report(name, task):
         k: seconds(functools.partial(run.func, run.args[0], 1, run.args[2]))
         for k, run in runs.items()
     }
-    times = dict(zip(runs, race(*runs.values(), rounds=2, warm_up=1), strict=True))
+    losses = {}
+    timed = (lambda k=k: losses.update({k: runs[k]()}) for k in runs)
+    times = dict(zip(runs, race(*timed, rounds=2, warm_up=1), strict=True))
     cells = {k: f"{times['adamw'] / time:.2f}× ({lengths[k]:,})" for k, time in times.items()}
     cells["adamw"] = f"{duration(times['adamw'])} ({lengths['adamw']:,})"
+    for k, loss in losses.items():  # the lengths were found once, and rounding moves a run
+        if loss > entry["target"]:
+            cells[k] += f", {loss / entry['target'] - 1:.1%} above the target"
     cold = (duration(compiling[k]) if k in runs else "" for k in ("auto", "adamw"))
     row(name, *(cells.get(k, "falls short" if k in entry else "") for k in METHODS), *cold)
 
