@@ -195,7 +195,7 @@ def report(name, task):
     times = dict(zip(runs, race(*timed, rounds=2, warm_up=1), strict=True))
     cells = {k: f"{times['adamw'] / time:.2f}× ({lengths[k]:,})" for k, time in times.items()}
     cells["adamw"] = f"{duration(times['adamw'])} ({lengths['adamw']:,})"
-    for k, loss in losses.items():  # the lengths were found once, and rounding moves a run
+    for k, loss in losses.items():  # the lengths are stored, and may have gone stale
         if loss > entry["target"]:
             cells[k] += f", {loss / entry['target'] - 1:.1%} above the target"
     cold = (duration(compiling[k]) if k in runs else "" for k in ("auto", "adamw"))

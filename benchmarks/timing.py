@@ -64,7 +64,8 @@ def duration(time):
 
 def versus(ours, peer):
     """Three cells: our time, the peer's, and how many times faster ours is."""
-    return duration(ours), duration(peer), f"{peer / ours:.2f}×"
+    time, ratio = against(ours, peer)
+    return time, duration(peer), ratio
 
 
 def against(ours, *peers):
