@@ -47,11 +47,11 @@ def options_for_many_kernels(arguments: Any) -> tuple[tuple[str, Any], ...]:
     return () if is_nested else (("xla_cpu_use_fusion_emitters", False),)
 
 
-def only_if(flag: jax.Array, compute: Callable[[], jax.Array], zero: jax.Array) -> jax.Array:
-    """``compute()`` or ``zero``. A branch costs a CPU nothing, and other devices a wait."""
+def only_if(flag: jax.Array, change: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """``change(x)`` or ``x``. A branch costs a CPU nothing, and other devices a wait."""
     if is_in_use():
-        return jax.lax.cond(flag, compute, lambda: zero)
-    return jnp.where(flag, compute(), zero)
+        return jax.lax.cond(flag, change, lambda x: x, x)
+    return jnp.where(flag, change(x), x)
 
 
 def branch_beats_a_pass(x: jax.Array) -> bool:

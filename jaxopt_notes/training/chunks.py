@@ -18,7 +18,7 @@ from jaxopt_notes._objective.batches import Batches, shuffled
 from jaxopt_notes.training import entries
 from jaxopt_notes.training.entries import Entry
 from jaxopt_notes.training.state import Job, Model, Progress, is_running
-from jaxopt_notes.training.steps import step
+from jaxopt_notes.training.steps import advanced, step
 from jaxopt_notes.training.timetable import Segment
 
 T = TypeVar("T")
@@ -65,6 +65,22 @@ def _step(job: Job, short: bool, block: Batches | None, index: Any, progress: Pr
     return step(job, progress, block, index, short).placed(job.layout)
 
 
+def _steps(
+    job: Job, short: bool, block: Batches | None, count: Any, progress: Progress
+) -> Progress:
+    """Only one counter changes in the loop, since each of the position's would take two kernels."""
+
+    def turn(index: Any, carry: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
+        before, taken = carry
+        now = before._replace(position=advanced(job, before.position, jnp.int32(index)))
+        after = _step(job, short, block, index, now)
+        return after._replace(position=before.position), taken + after.finite
+
+    progress, taken = _repeat(count, turn, (progress, jnp.int32(0)))
+    position = advanced(job, progress.position, taken)
+    return progress._replace(position=job.layout.replicated(position))
+
+
 def _order(job: Job, epoch: Any) -> jax.Array:
     batches = job.objective.batches
     return job.layout.replicated(shuffled(job.key, batches.rows, epoch, batches.lengths[-1]))
@@ -81,8 +97,8 @@ def segment(job: Job, counts: Segment, progress: Progress, table: Entry) -> tupl
         progress = progress._replace(
             order=_once(counts.shuffles, lambda *_: _order(job, epoch), progress.order)
         )
-        progress = _repeat(counts.full, functools.partial(_step, job, False, None), progress)
-        progress = _repeat(counts.short, functools.partial(_step, job, True, None), progress)
+        progress = _steps(job, False, None, counts.full, progress)
+        progress = _steps(job, True, None, counts.short, progress)
         rest, bulk = _without_bulk(progress)
         rest, filled = _once(counts.records, functools.partial(record, bulk), (rest, table))
         return rest._replace(**bulk), filled
@@ -165,7 +181,7 @@ def _step_on(job: Job, short: bool, progress: Progress, block: Any) -> Progress:
 
 
 def _any_steps(job: Job, progress: Progress, block: Any, count: Any) -> Progress:
-    return _repeat(count, functools.partial(_step, job, False, block), progress)
+    return _steps(job, False, block, count, progress)
 
 
 def _fixed_steps(job: Job, count: int, progress: Progress, block: Any) -> Progress:

@@ -90,7 +90,7 @@ def update(job: Job, progress: Progress, found: Gradient, **losses: Any) -> Prog
     )._replace(
         optimizer=optimizer,
         tally=tally,
-        position=_advanced(job, progress.position, finite),
+        position=advanced(job, progress.position, finite),
         initial_loss=jnp.where(progress.position.steps == 0, value, progress.initial_loss),
         finite=finite,
     )
@@ -127,9 +127,9 @@ def _tallied(job: Job, progress: Progress, found: Gradient) -> Tally:
     added = jnp.hstack([sampled, found.rows, found.rows * found.means]) - tally.roundoff
     sums = tally.sums + added
     squares = xla_cpu.only_if(
-        sampled, lambda: job.layout.shares(_sum_of_squares, grads), jnp.zeros_like(tally.squares)
+        sampled, lambda x: x + job.layout.shares(_sum_of_squares, grads), tally.squares
     )
-    return Tally(sums, (sums - tally.sums) - added, tally.squares + squares)
+    return Tally(sums, (sums - tally.sums) - added, squares)
 
 
 def _sum_of_squares(tree: Tree) -> jax.Array:
@@ -137,7 +137,7 @@ def _sum_of_squares(tree: Tree) -> jax.Array:
     return trees.dot(parts, parts).astype(float)
 
 
-def _advanced(job: Job, position: Position, taken: jax.Array) -> Position:
+def advanced(job: Job, position: Position, taken: jax.Array) -> Position:
     batches, per_epoch = job.objective.batches, NEVER
     if batches is not None:
         per_epoch = batches.rows // batches.size if job.drop_last else batches.count
