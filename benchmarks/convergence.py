@@ -24,7 +24,7 @@ import optax
 
 import jaxopt_notes as jn
 from benchmarks.tasks import TASKS
-from benchmarks.timing import duration, race, row, seconds, table
+from benchmarks.timing import Answering, duration, race, row, seconds, table
 from jaxopt_notes._core import xla_cpu
 
 RECORD = Path(__file__).with_suffix(".json")
@@ -190,14 +190,13 @@ def report(name, task):
         k: seconds(functools.partial(run.func, run.args[0], 1, run.args[2]))
         for k, run in runs.items()
     }
-    losses = {}
-    timed = (lambda k=k: losses.update({k: runs[k]()}) for k in runs)
+    timed = [*map(Answering, runs.values())]
     times = dict(zip(runs, race(*timed, rounds=2, warm_up=1), strict=True))
     cells = {k: f"{times['adamw'] / time:.2f}× ({lengths[k]:,})" for k, time in times.items()}
     cells["adamw"] = f"{duration(times['adamw'])} ({lengths['adamw']:,})"
-    for k, loss in losses.items():  # the lengths are stored, and may have gone stale
-        if loss > entry["target"]:
-            cells[k] += f", {loss / entry['target'] - 1:.1%} above the target"
+    for k, run in zip(runs, timed, strict=True):  # the lengths are stored, and may have gone stale
+        if run.answer > entry["target"]:
+            cells[k] += f", {run.answer / entry['target'] - 1:.1%} above the target"
     cold = (duration(compiling[k]) if k in runs else "" for k in ("auto", "adamw"))
     row(name, *(cells.get(k, "falls short" if k in entry else "") for k in METHODS), *cold)
 

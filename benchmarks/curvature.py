@@ -22,7 +22,7 @@ from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 
 import jaxopt_notes as jn
 from benchmarks import networks, problems
-from benchmarks.timing import cold_race, duration, megabytes, race, row, seconds, table
+from benchmarks.timing import Answering, cold_race, duration, megabytes, race, row, seconds, table
 from jaxopt_notes._core import xla_cpu
 
 TOLERANCE = 1e-3
@@ -88,16 +88,11 @@ class Peers:
 
 def compare(network, task, runs, exact=None):
     """One row for each contender. The first is ours."""
-    answers = {}
-
-    def keeping(name):
-        return lambda: answers.update({name: jax.block_until_ready(runs[name]())})
-
-    timed = [keeping(name) for name in runs]
+    timed = [*map(Answering, runs.values())]
     cold, warm = cold_race(*timed, rounds=1), race(*timed, rounds=2, warm_up=1)
-    for name, warm_time, cold_time in zip(runs, warm, cold, strict=True):
+    for name, run, warm_time, cold_time in zip(runs, timed, warm, cold, strict=True):
         error = (
-            "" if exact is None else f"{abs(np.sort(answers[name]) / np.sort(exact) - 1).max():.0e}"
+            "" if exact is None else f"{abs(np.sort(run.answer) / np.sort(exact) - 1).max():.0e}"
         )
         times = duration(warm_time), f"{warm_time / warm[0]:.1f}×", duration(cold_time)
         row(network, task, name, *times, f"{cold_time / cold[0]:.1f}×", error)
@@ -169,12 +164,10 @@ def large():
     """First in the process, so that the peak memory is its own."""
     loss, params = problems.classifier_loss(problems.mlp_logits), problems.mlp(64, 3200, 3200, 10)
     data = tuple(x[:512] for x in problems.digits())
-    points = []
-    time = seconds(
-        lambda: points.append(jn.classify(loss, params, data, gradient_tolerance=1e9)) or points
-    )
+    run = Answering(lambda: jn.classify(loss, params, data, gradient_tolerance=1e9))
+    time = seconds(run)
     peak = megabytes(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    print(f"\n10M parameters: {points[0].kind.name} in {duration(time)}, peak memory {peak}")
+    print(f"\n10M parameters: {run.answer.kind.name} in {duration(time)}, peak memory {peak}")
 
 
 def main(parts):

@@ -19,7 +19,7 @@ import optax
 
 import jaxopt_notes as jn
 from benchmarks import bert, resnet
-from benchmarks.timing import duration, memory, row, seconds, table
+from benchmarks.timing import Answering, duration, memory, row, seconds, table
 from examples import gpt2
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -119,12 +119,9 @@ def memories(name):
 
 def ours(name):
     """The values' error is about the square of the residuals'."""
-    job, found = in_jax(name), []
-
-    def run():
-        found.append(np.asarray(jn.hessian(*job).eigenpairs(5, "magnitude", tolerance=0.03).values))
-
-    return seconds(run), seconds(run), found[0]
+    job = in_jax(name)
+    run = Answering(lambda: jn.hessian(*job).eigenpairs(5, "magnitude", tolerance=0.03).values)
+    return seconds(run), seconds(run), np.asarray(run.answer)
 
 
 def reference(name):

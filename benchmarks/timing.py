@@ -18,6 +18,17 @@ def seconds(run, calls=1):
     return (time.perf_counter() - start) / calls
 
 
+class Answering:
+    """A run that keeps its latest answer, so that what is checked is what was timed."""
+
+    def __init__(self, run):
+        self.run, self.answer = run, None
+
+    def __call__(self):
+        self.answer = self.run()
+        return self.answer
+
+
 def race(*runs, rounds=7, least=0.05, warm_up=2):
     """The best warm time of each run. They take turns, each turn lasting ``least`` or more."""
     calls = [max(1, round(least / min(seconds(run) for _ in range(warm_up)))) for run in runs]
