@@ -66,7 +66,7 @@ def _step(job: Job, short: bool, block: Batches | None, index: Any, progress: Pr
 
 
 def _steps(
-    job: Job, short: bool, block: Batches | None, count: Any, progress: Progress
+    job: Job, short: bool, progress: Progress, block: Batches | None, count: Any
 ) -> Progress:
     """Only one counter changes in the loop, since each of the position's would take two kernels."""
 
@@ -97,8 +97,8 @@ def segment(job: Job, counts: Segment, progress: Progress, table: Entry) -> tupl
         progress = progress._replace(
             order=_once(counts.shuffles, lambda *_: _order(job, epoch), progress.order)
         )
-        progress = _steps(job, False, None, counts.full, progress)
-        progress = _steps(job, True, None, counts.short, progress)
+        progress = _steps(job, False, progress, None, counts.full)
+        progress = _steps(job, True, progress, None, counts.short)
         rest, bulk = _without_bulk(progress)
         rest, filled = _once(counts.records, functools.partial(record, bulk), (rest, table))
         return rest._replace(**bulk), filled
@@ -136,7 +136,7 @@ class Chunks:
 
     def steps(self, progress: Progress, count: int, block: Any = None) -> Progress:
         if xla_cpu.has_free_loops():
-            return self._bound(_any_steps)(progress, block, np.int32(count))
+            return self._bound(_steps, False)(progress, block, np.int32(count))
         return self._bound(_fixed_steps, count)(progress, block)
 
     def segments(self, progress: Progress, counts: Segment, times: int) -> tuple[Progress, Entry]:
@@ -180,12 +180,8 @@ def _step_on(job: Job, short: bool, progress: Progress, block: Any) -> Progress:
     return _step(job, short, block, 0, progress)
 
 
-def _any_steps(job: Job, progress: Progress, block: Any, count: Any) -> Progress:
-    return _steps(job, False, block, count, progress)
-
-
 def _fixed_steps(job: Job, count: int, progress: Progress, block: Any) -> Progress:
-    return _any_steps(job, progress, block, count)
+    return _steps(job, False, progress, block, count)
 
 
 def _fixed_segments(job: Job, columns: Any, counts: Segment, times: Any, progress: Progress) -> Any:
