@@ -25,7 +25,7 @@ class Answering:
         self.run, self.answer = run, None
 
     def __call__(self):
-        self.answer = self.run()
+        self.answer = jax.block_until_ready(self.run())
         return self.answer
 
 
